@@ -1,0 +1,1 @@
+"""Takes records to the store, and reports on them."""

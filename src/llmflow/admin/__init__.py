@@ -1,0 +1,1 @@
+"""Admin operations and their API."""

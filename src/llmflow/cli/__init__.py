@@ -1,0 +1,27 @@
+"""The `llmflow-gateway` command. Each subcommand is a module that imports its heavy needs when it runs."""
+
+import sys
+
+import click
+
+from llmflow.cli.version import version
+from llmflow.errors import OperatorError
+
+
+@click.group(commands=[version], context_settings={"help_option_names": ["-h", "--help"]})
+def cli() -> None:
+    """Share vLLM fairly between the institutions that own a GPU cluster."""
+
+
+def main() -> None:
+    """Every error is a message on stderr and status 1, which scripts written for v0.2.0 rely on."""
+    try:
+        cli.main(prog_name="llmflow-gateway", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as bare:
+        click.echo(bare.format_message())
+    except click.ClickException as error:
+        sys.exit(error.format_message())
+    except OperatorError as error:
+        sys.exit(str(error))
+    except click.Abort:
+        sys.exit("interrupted")

@@ -1,0 +1,1 @@
+"""HCL text to frozen settings, with diagnostics. It is handed a file reader."""

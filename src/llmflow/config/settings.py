@@ -1,0 +1,132 @@
+"""The configuration, checked and frozen. Durations are seconds; secrets are read and never printed."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Literal
+
+from llmflow.usage.cost import Prices
+
+CacheIsolation = Literal["org", "team", "key", "none"]
+ModelClass = Literal["interactive", "batch"]
+StoreKind = Literal["memory", "sqlite", "postgres"]
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str  # empty for every interface; an IPv6 address has no brackets
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoreSettings:
+    kind: StoreKind = "memory"
+    path: str | None = None
+    dsn: str | None = field(default=None, repr=False)
+    fail_closed: bool = True
+    queue_size: int = 10_000
+    batch_size: int = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    max_body_bytes: int = 8 << 20
+    max_header_bytes: int = 64 << 10
+    max_response_bytes: int = 64 << 20
+    max_sequences: int = 2048
+    read_header_timeout: float = 10.0
+    read_timeout: float = 60.0
+    write_timeout: float = 60.0
+    idle_timeout: float = 120.0
+    upstream_header_timeout: float = 600.0
+    max_request_duration: float = 1800.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class HealthSettings:
+    interval: float = 5.0
+    timeout: float = 2.0
+    cooldown: float = 30.0
+    path: str = "/health"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TagSettings:
+    header: str
+    allowed: frozenset[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SmtpSettings:
+    server: Address
+    sender: str
+    recipients: tuple[str, ...]
+    username: str | None = None
+    password: str | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AlertSettings:
+    webhook_url: str | None = field(default=None, repr=False)  # its path is often a secret
+    webhook_token: str | None = field(default=None, repr=False)
+    smtp: SmtpSettings | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Org:
+    name: str
+    share: Fraction  # exact, so that 0.29 of 100 seats is 29
+    teams: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pool:
+    name: str
+    capacity: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpstreamSettings:
+    name: str
+    base_url: str  # ASCII, without trailing slashes
+    key: str = field(repr=False)
+    ca_pem: str | None = field(default=None, repr=False)  # None trusts the system's authorities
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    name: str
+    upstream_model: str
+    pool: str
+    upstreams: tuple[UpstreamSettings, ...]
+    model_class: ModelClass = "interactive"
+    prices: Prices = field(default_factory=Prices)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The mappings are by name, in the order of the file."""
+
+    master_key: str = field(repr=False)
+    orgs: Mapping[str, Org]
+    pools: Mapping[str, Pool]
+    models: Mapping[str, Model]
+    listen: Address = Address("127.0.0.1", 8080)
+    metrics_token: str | None = field(default=None, repr=False)
+    retries: int = 2
+    budget_refresh: float = 10.0
+    key_cache_ttl: float = 30.0
+    shutdown_grace: float = 30.0
+    expose_overhead_header: bool = False
+    auth_failures_per_minute: int = 60
+    cache_isolation: CacheIsolation = "org"
+    cache_salt_key: str | None = field(default=None, repr=False)
+    half_life: float = 168 * 3600.0
+    store: StoreSettings = StoreSettings()
+    limits: Limits = Limits()
+    health: HealthSettings = HealthSettings()
+    tags: TagSettings | None = None
+    alerts: AlertSettings | None = None

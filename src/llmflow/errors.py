@@ -1,0 +1,46 @@
+"""Errors that say whose fault they are."""
+
+import math
+
+import msgspec
+
+ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_denied",
+    404: "not_found",
+    409: "conflict",
+    429: "rate_limit_exceeded",
+    500: "internal_error",
+    502: "upstream_error",
+    503: "service_unavailable",
+}
+
+
+class OperatorError(Exception):
+    """Something that the operator must mend. A command prints it, without a traceback, and exits 1."""
+
+
+class Refusal(Exception):
+    """Why a request is not served, in the words that its client will read."""
+
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        kind: str | None = None,
+        retry_after: float | None = None,
+        headers: bytes = b"",
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.message = message
+        self.kind = kind or ERROR_TYPES.get(status, "invalid_request_error")
+        self.headers = headers
+        if retry_after is not None:
+            self.headers += b"Retry-After: %d\r\n" % max(1, math.ceil(retry_after))
+
+    def body(self) -> bytes:
+        # A message may quote a client's text, which may hold a lone surrogate.
+        message = self.message.encode(errors="replace").decode()
+        return msgspec.json.encode({"error": {"message": message, "type": self.kind, "code": self.status}})

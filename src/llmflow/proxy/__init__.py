@@ -1,0 +1,1 @@
+"""The life of one request, the same for every API."""

@@ -1,0 +1,1 @@
+"""What a key may consume. No I/O and no clock."""

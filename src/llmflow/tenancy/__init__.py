@@ -1,0 +1,1 @@
+"""Organisations, teams and keys. No I/O and no clock."""

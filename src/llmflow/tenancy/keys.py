@@ -1,0 +1,37 @@
+"""Virtual keys. A secret is shown once; only its hash is kept."""
+
+import hashlib
+import secrets
+
+from msgspec import Struct
+
+MAX_TAGS = 8
+
+
+class Key(Struct, frozen=True, gc=False, kw_only=True):
+    """Absent text is the empty string, and a limit of 0 is no limit."""
+
+    id: str
+    org: str
+    team: str
+    project: str = ""
+    owner: str = ""
+    name: str = ""
+    tags: tuple[str, ...] = ()
+    rpm: int = 0
+    tpm: int = 0
+    max_inflight: int = 0
+    created_at: float = 0.0  # Unix seconds
+    revoked: bool = False
+
+
+def new_key_id() -> str:
+    return "k_" + secrets.token_hex(8)
+
+
+def new_key_secret() -> str:
+    return "llmf-" + secrets.token_urlsafe(32)
+
+
+def hash_secret(secret: bytes) -> bytes:
+    return hashlib.sha256(secret).digest()

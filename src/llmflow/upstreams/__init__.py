@@ -1,0 +1,1 @@
+"""The engines: their connections, health and load."""

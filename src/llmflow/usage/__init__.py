@@ -1,0 +1,1 @@
+"""Token counts, their cost, and the record of a request."""

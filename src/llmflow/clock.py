@@ -3,7 +3,8 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from typing import Protocol
 
 
@@ -28,6 +29,16 @@ class Clock:
             await woken.wait()
         finally:
             timer.cancel()
+
+    @asynccontextmanager
+    async def timeout(self, delay: float) -> AsyncIterator[None]:
+        """`asyncio.timeout`, by this clock."""
+        async with asyncio.timeout(None) as scope:
+            timer = self.call_later(delay, lambda: scope.reschedule(0))
+            try:
+                yield
+            finally:
+                timer.cancel()
 
 
 class Alarm:

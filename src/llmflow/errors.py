@@ -4,6 +4,8 @@ import math
 
 import msgspec
 
+CLIENT_LEFT = 499  # recorded, never sent
+
 ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_denied",

@@ -4,8 +4,6 @@ from msgspec import Struct
 
 from llmflow.usage.cost import Prices, Tokens
 
-CLIENT_LEFT = 499
-
 
 class Record(Struct, frozen=True, gc=False, kw_only=True):
     """One admitted request. Absent text is the empty string."""

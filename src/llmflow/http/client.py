@@ -1,0 +1,217 @@
+"""An HTTP/1.1 client that hands over an answer's bytes from the socket's callback, with no task switch.
+
+It follows no redirect and reads no proxy from the environment.
+"""
+
+import asyncio
+import ssl
+from collections import deque
+from typing import Protocol, cast
+from urllib.parse import urlsplit
+
+import httptools
+
+from llmflow.clock import Alarm, Clock
+
+CONNECT_SECONDS = 5.0
+# vLLM closes a connection that has been idle for 5 s. Ours go first, so that the two do not cross.
+IDLE_SECONDS = 4.0
+MAX_HEAD_BYTES = 64 << 10
+
+
+class TransportError(Exception):
+    """The exchange with the server failed. The text says how, and holds nothing that was sent."""
+
+
+class ConnectionFailed(TransportError):
+    pass
+
+
+class StaleConnection(ConnectionFailed):
+    """A kept-alive connection closed without a word: the server was probably retiring it."""
+
+
+class Receiver(Protocol):
+    """Gets `on_head`, any number of `on_body`, and then `on_end`; or `on_error` at any point."""
+
+    def on_head(self, status: int, headers: dict[bytes, bytes]) -> None: ...
+    def on_body(self, data: bytes) -> None: ...
+    def on_end(self) -> None: ...
+    def on_error(self, error: Exception) -> None: ...
+
+
+class Origin:
+    """A server, and the idle connections to it. There are never more than were once in use together."""
+
+    def __init__(self, base_url: str, clock: Clock, ca_pem: str | None = None) -> None:
+        url = urlsplit(base_url)
+        self.clock = clock
+        self._host = url.hostname or ""
+        self._port = url.port or (443 if url.scheme == "https" else 80)
+        self._prefix = url.path.encode()
+        self._host_header = url.netloc.encode()
+        self._tls = ssl.create_default_context(cadata=ca_pem) if url.scheme == "https" else None
+        self._idle: deque[ClientConnection] = deque()
+        host = f"[{self._host}]" if ":" in self._host else self._host
+        self.address = f"{url.scheme}://{host}:{self._port}"
+
+    def head(self, method: bytes, path: bytes) -> bytes:
+        """The start of a request's head; further header lines follow it."""
+        return b"%b %b%b HTTP/1.1\r\nHost: %b\r\n" % (method, self._prefix, path, self._host_header)
+
+    def idle_connection(self) -> "ClientConnection | None":
+        return self._idle.pop() if self._idle else None
+
+    async def connect(self) -> "ClientConnection":
+        loop = asyncio.get_running_loop()
+        opening = loop.create_connection(
+            lambda: ClientConnection(self), self._host, self._port, ssl=self._tls
+        )
+        try:
+            async with self.clock.timeout(CONNECT_SECONDS):
+                return (await opening)[1]
+        except TimeoutError:
+            raise ConnectionFailed(f"no connection within {CONNECT_SECONDS:g} s") from None
+        except OSError as error:
+            raise ConnectionFailed(f"cannot connect: {error}") from None
+
+    def keep(self, connection: "ClientConnection") -> None:
+        self._idle.append(connection)
+
+    def forget(self, connection: "ClientConnection") -> None:
+        if connection in self._idle:
+            self._idle.remove(connection)
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+
+class ClientConnection(asyncio.Protocol):
+    _transport: asyncio.Transport
+
+    def __init__(self, origin: Origin) -> None:
+        self._origin = origin
+        self._alarm = Alarm(origin.clock)
+        self._parser = httptools.HttpResponseParser(self)
+        self._receiver: Receiver | None = None
+        self._headers: dict[bytes, bytes] = {}
+        self._bytes_without_progress = 0
+        self._busy = False
+        self._reused = False
+        self._heard = False
+        self._in_body = False
+        self._paused = False
+
+    def send(self, head: bytes, body: bytes, receiver: Receiver) -> None:
+        self._alarm.clear()
+        self._receiver = receiver
+        self._busy = True
+        self._heard = False
+        if self._transport.is_closing():
+            self._fail(self._closed_early())
+        else:
+            self._transport.write(b"%bContent-Length: %d\r\n\r\n%b" % (head, len(body), body))
+
+    def pause(self) -> None:
+        if self._receiver is not None and not self._paused:
+            self._paused = True
+            self._transport.pause_reading()
+
+    def resume(self) -> None:
+        if self._paused and not self._transport.is_closing():
+            self._paused = False
+            self._transport.resume_reading()
+
+    def let_go(self) -> None:
+        """The receiver has all that it wants. The connection is kept if the answer ends promptly."""
+        self._receiver = None
+        self.resume()
+        self._alarm.set(self._origin.clock.monotonic() + IDLE_SECONDS, self.close)
+
+    def close(self) -> None:
+        """Drop the connection at once, which is what makes vLLM stop working on its request."""
+        self._receiver = None
+        if not self._busy:
+            self._origin.forget(self)
+        self._busy = True  # never to be handed out again
+        self._transport.abort()
+
+    # The transport's callbacks
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        self._heard = True
+        self._bytes_without_progress += len(data)
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserCallbackError as error:
+            self._fail(cast(Exception, error.__context__))
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self._fail(TransportError("the answer is not valid HTTP"))
+        if self._bytes_without_progress > MAX_HEAD_BYTES:
+            self._fail(TransportError("the answer's headers are too large"))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._alarm.close()
+        framed = b"content-length" in self._headers or b"transfer-encoding" in self._headers
+        if self._receiver is not None and self._in_body and not framed and exc is None:
+            self._receiver.on_end()  # an answer without framing ends with its connection
+            self._receiver = None
+        self._fail(self._closed_early())
+        del self._parser  # it refers back to us
+
+    # The parser's callbacks
+
+    def on_message_begin(self) -> None:
+        if not self._busy:
+            raise TransportError("an answer to no request")
+        self._headers = {}
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not self._in_body:
+            self._headers[name.lower()] = value
+
+    def on_headers_complete(self) -> None:
+        status = self._parser.get_status_code()
+        if status >= 200:  # an interim answer is passed over
+            self._in_body = True
+            self._bytes_without_progress = 0
+            if self._receiver is not None:
+                self._receiver.on_head(status, self._headers)
+
+    def on_body(self, data: bytes) -> None:
+        self._bytes_without_progress = 0
+        if self._receiver is not None:
+            self._receiver.on_body(data)
+
+    def on_message_complete(self) -> None:
+        if not self._in_body:
+            return
+        self._in_body = False
+        receiver = self._receiver
+        # An answer may come before the server has taken the whole request; the rest would garble the next.
+        unsent = self._transport.is_closing() or self._transport.get_write_buffer_size()
+        if self._parser.should_keep_alive() and not unsent:
+            self.let_go()
+            self._busy = False
+            self._reused = True
+            self._origin.keep(self)
+        else:
+            self.close()
+        if receiver is not None:
+            receiver.on_end()
+
+    def _closed_early(self) -> TransportError:
+        if self._heard:
+            return TransportError("the connection closed in the middle of the answer")
+        kind = StaleConnection if self._reused else ConnectionFailed
+        return kind("the connection closed before any answer")
+
+    def _fail(self, error: Exception) -> None:
+        receiver = self._receiver
+        self.close()
+        if receiver is not None:
+            receiver.on_error(error)

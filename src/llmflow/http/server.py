@@ -1,0 +1,109 @@
+"""A listener, its connections, and how they are brought to an end."""
+
+import asyncio
+import socket
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from email.utils import formatdate
+
+from llmflow.clock import Clock
+from llmflow.errors import Refusal
+from llmflow.http.connection import Connection
+from llmflow.http.exchange import Exchange
+
+Handler = Callable[[Exchange], Awaitable[None]]
+
+# After the grace, how long interrupted handlers have to send their last words.
+LAST_WORDS_SECONDS = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerLimits:
+    max_header_bytes: int = 64 << 10
+    read_header_timeout: float = 10.0
+    read_timeout: float = 60.0
+    write_timeout: float = 60.0
+    idle_timeout: float = 120.0
+
+
+class Server:
+    """Runs `handler` once a request. A `Refusal` that it raises becomes the answer.
+
+    `new_id` makes the id that each answer carries as `X-Request-Id`; by default there is none.
+    """
+
+    _listener: asyncio.Server
+
+    def __init__(
+        self, handler: Handler, limits: ServerLimits, clock: Clock, new_id: Callable[[], bytes] = bytes
+    ) -> None:
+        self.handler = handler
+        self.limits = limits
+        self.clock = clock
+        self.new_id = new_id
+        self.port = 0
+        self.stopping = False
+        self.connections: set[Connection] = set()
+        self._emptied = asyncio.Event()
+        self._date = (0, b"")
+
+    async def start(self, host: str, port: int) -> None:
+        """Bind. An empty host is every interface; port 0 is any free one, which `port` then tells."""
+        loop = asyncio.get_running_loop()
+        sock = await _bind(host, port)
+        self.port = sock.getsockname()[1]
+        self._listener = await loop.create_server(
+            lambda: Connection(self), sock=sock, backlog=socket.SOMAXCONN
+        )
+
+    async def close(self, grace: float = 0.0) -> bool:
+        """Stop accepting, let answers finish for `grace`, then cut them. True if none had to be cut."""
+        self.stopping = True
+        self._listener.close()
+        for connection in list(self.connections):
+            connection.finish()
+        if await self._empties_within(grace):
+            return True
+        for connection in list(self.connections):
+            connection.interrupt(Refusal(503, "the server is shutting down", retry_after=1))
+        if not await self._empties_within(LAST_WORDS_SECONDS if grace else 0.0):
+            for connection in list(self.connections):
+                connection.abort()
+            await self._empties_within(LAST_WORDS_SECONDS)
+        return False
+
+    def add(self, connection: Connection) -> None:
+        self.connections.add(connection)
+        if self.stopping:
+            connection.finish()
+
+    def remove(self, connection: Connection) -> None:
+        self.connections.discard(connection)
+        if self.stopping and not self.connections:
+            self._emptied.set()
+
+    def date_header(self) -> bytes:
+        second = int(self.clock.time())
+        if second != self._date[0]:
+            self._date = (second, b"Date: %b\r\n" % formatdate(second, usegmt=True).encode())
+        return self._date[1]
+
+    async def _empties_within(self, seconds: float) -> bool:
+        await asyncio.sleep(0)  # closed transports report on the next turn of the loop
+        if self.connections and seconds:
+            self._emptied.clear()
+            timer = self.clock.call_later(seconds, self._emptied.set)
+            await self._emptied.wait()
+            timer.cancel()
+        return not self.connections
+
+
+async def _bind(host: str, port: int) -> socket.socket:
+    """One socket, so that port 0 means one port. A name with both kinds of address gets its IPv4 one."""
+    if not host:
+        both = socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if both else socket.AF_INET
+        return socket.create_server(("", port), family=family, dualstack_ipv6=both)
+    found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    return socket.create_server(address, family=family)

@@ -1,0 +1,38 @@
+"""Takes a database to the schema of this release. Its version is the number of steps that it has had.
+
+A step is handed Alembic's operations. Alembic's own runner finds them through module globals, which
+two stores opening in one process would share.
+"""
+
+from sqlalchemy import Connection, inspect, select
+
+from llmflow.errors import OperatorError
+from llmflow.store.migrations import v1_keys_and_usage
+from llmflow.store.schema import schema_version
+
+# Append only: a released step is never changed.
+STEPS = (v1_keys_and_usage.upgrade,)
+
+
+def steps_missing(connection: Connection) -> int:
+    version = 0
+    if inspect(connection).has_table(schema_version.name):
+        version = connection.execute(select(schema_version.c.version)).scalar_one()
+    if version > len(STEPS):
+        raise OperatorError(
+            f"its schema is version {version}, newer than this release's {len(STEPS)}; "
+            "upgrade llmflow-gateway"
+        )
+    return len(STEPS) - version
+
+
+def migrate(connection: Connection) -> None:
+    """Call in a write transaction: its lock makes the steps run once, and a crash undoes them all."""
+    # Slow to import, and most starts have nothing to migrate.
+    from alembic.migration import MigrationContext
+    from alembic.operations import Operations
+
+    operations = Operations(MigrationContext.configure(connection))
+    for step in STEPS[len(STEPS) - steps_missing(connection) :]:
+        step(operations)
+    connection.execute(schema_version.update().values(version=len(STEPS)))

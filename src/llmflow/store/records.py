@@ -1,0 +1,66 @@
+"""Usage records. Each is stored once, in the transaction that adds it to every sum."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+
+from sqlalchemy import Connection, func, select
+
+from llmflow.clock import Clock
+from llmflow.store import past_usage, totals
+from llmflow.store.bulk import insert_new
+from llmflow.store.lane import Lane
+from llmflow.store.schema import usage
+from llmflow.store.totals import Spend
+from llmflow.usage.decay import PastUsage
+from llmflow.usage.record import Record
+
+# Each column, and where a record has its value. The unique one comes first.
+_FIELDS = {
+    "request_id": "request_id",
+    "ts": "ended_at",
+    **{name: name for name in ("org", "team", "project", "key_id", "owner", "tags")},
+    **{name: name for name in ("model", "pool", "upstream")},
+    **{f"{kind}_tokens": f"tokens.{kind}" for kind in ("prompt", "completion", "cached")},
+    **{f"{kind}_price_nano": f"prices.{kind}" for kind in ("input", "output", "cached")},
+    "cost_nano": "cost",
+    **{name: name for name in ("estimated", "status", "latency_ms", "priority", "borrowing", "stream")},
+}
+_COLUMNS = [usage.c[name] for name in _FIELDS]
+_row_of = attrgetter(*_FIELDS.values())
+_LAST_ID = select(func.coalesce(func.max(usage.c.id), 0))
+
+
+class Records:
+    def __init__(self, writes: Lane, reads: Lane, clock: Clock, dialect: str) -> None:
+        self._writes = writes
+        self._reads = reads
+        self._clock = clock
+        self._roll_ups = totals.roll_ups(dialect)
+
+    async def add(self, records: Sequence[Record], half_life: float) -> int:
+        """Store all of `records` or none, skipping request ids already stored. Returns how many were new."""
+        now = self._clock.time()
+        return await self._writes.run(lambda connection: self._add(connection, records, now, half_life))
+
+    async def past_usage(self) -> list[PastUsage]:
+        """By pool, then organisation."""
+        return await self._reads.run(past_usage.read)
+
+    async def spend(self, start: float, end: float, group_by: Sequence[str]) -> dict[tuple[str, ...], Spend]:
+        """The sums from `start` until before `end`, grouped by any of `totals.DIMENSIONS`."""
+        return await self._reads.run(lambda connection: totals.spend(connection, start, end, group_by))
+
+    def _add(self, connection: Connection, records: Sequence[Record], now: float, half_life: float) -> int:
+        # Writers take turns, so the rows above this id are the ones that this call inserts.
+        after = connection.execute(_LAST_ID).scalar_one()
+        inserted = insert_new(connection, _COLUMNS, list(map(_row_of, records)))
+        if not inserted:
+            return 0
+        if inserted < len(records):
+            first_with = {record.request_id: record for record in reversed(records)}
+            new_ids = connection.scalars(select(usage.c.request_id).where(usage.c.id > after))
+            records = [first_with[request_id] for request_id in new_ids]
+        for roll_up in self._roll_ups:
+            connection.execute(roll_up, {"after": after})
+        past_usage.fold(connection, records, now, half_life)
+        return inserted

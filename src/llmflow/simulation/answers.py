@@ -1,0 +1,239 @@
+"""Answers as vLLM lays them out: the same keys in the same order, nulls included."""
+
+import base64
+import struct
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import msgspec
+
+from llmflow.simulation.bodies import EmbeddingBody, GenerationBody, StreamOptions
+from llmflow.simulation.jobs import Choice
+from llmflow.simulation.settings import EngineSettings
+from llmflow.simulation.text import embed, filler
+
+VERSION = "0.32.0"
+FINGERPRINT = f"vllm-{VERSION}-simulated"
+
+Document = dict[str, object]
+
+
+class Stamp(NamedTuple):
+    request_id: str
+    created: int
+    model: str
+
+    def opening(self, prefix: str, kind: str) -> Document:
+        return {
+            "id": f"{prefix}-{self.request_id}",
+            "object": kind,
+            "created": self.created,
+            "model": self.model,
+        }
+
+
+class Generation(ABC):
+    """What chat and completions have in common, streamed or whole."""
+
+    id_prefix: str
+    whole_kind: str
+    chunk_kind: str
+
+    def __init__(self, stamp: Stamp, body: GenerationBody, choices: list[Choice], block_size: int) -> None:
+        options = body.stream_options or StreamOptions()
+        self._stamp = stamp
+        self._choices = choices
+        self._block_size = block_size
+        self._prompt_tokens = sum(len(choice.prompt) for choice in choices[:: body.copies])
+        self._final_usage = options.include_usage
+        self._running_usage = options.include_usage and options.continuous_usage_stats
+        self._interval = body.stream_interval or 1
+        self._opening = stamp.opening(self.id_prefix, self.chunk_kind)
+        self._first: Choice | None = None  # to give output
+
+    def whole(self) -> Document:
+        return {
+            **self._stamp.opening(self.id_prefix, self.whole_kind),
+            "choices": [self._whole_choice(choice) for choice in self._choices],
+            "service_tier": None,
+            "system_fingerprint": FINGERPRINT,
+            "usage": {
+                **self._total_usage(),
+                "prompt_tokens_details": self._whole_details() | _nulls("multimodal_tokens"),
+                "completion_tokens_details": None,
+            },
+            **self._whole_extras(),
+            **_nulls("kv_transfer_params", "ec_transfer_params", "metrics"),
+        }
+
+    def progress(self, choice: Choice) -> list[bytes]:
+        """The events due now that `choice` has one more token."""
+        generated = choice.sequence.generated
+        if choice.sent and generated - choice.sent < self._interval and not choice.finished:
+            return []
+        chunks = [] if self._first else self._preamble()
+        self._first = self._first or choice
+        chunk = self._chunk(self._delta(choice, filler(choice.sent, generated)), choice, generated)
+        if choice.finished and not self._final_usage:
+            chunk["system_fingerprint"] = FINGERPRINT
+        choice.sent = generated
+        return [_event(each) for each in (*chunks, chunk)]
+
+    def closing(self) -> list[bytes]:
+        done = b"data: [DONE]\n\n"
+        if not self._final_usage:
+            return [done]
+        # Of several prompts, vLLM reports the cache hits of only one.
+        details = self._cache_details(self._first or self._choices[0])
+        usage = {**self._total_usage(), "prompt_tokens_details": details}
+        return [
+            _event({**self._opening, "choices": [], "usage": usage, "system_fingerprint": FINGERPRINT}),
+            done,
+        ]
+
+    def _chunk(self, delta: Document, choice: Choice, generated: int) -> Document:
+        chunk = {**self._opening, "choices": [delta]}
+        if self._running_usage:
+            chunk["usage"] = self._usage_so_far(choice, generated)
+        return chunk
+
+    def _total_usage(self) -> Document:
+        return _usage(self._prompt_tokens, sum(choice.sequence.generated for choice in self._choices))
+
+    def _usage_so_far(self, choice: Choice, generated: int) -> Document:
+        return _usage(len(choice.prompt), generated)
+
+    def _cache_details(self, choice: Choice) -> Document:
+        return {"cached_tokens": choice.sequence.cached_tokens}
+
+    def _preamble(self) -> list[Document]:
+        return []
+
+    def _whole_extras(self) -> Document:
+        return {}
+
+    @abstractmethod
+    def _whole_details(self) -> Document: ...
+
+    @abstractmethod
+    def _whole_choice(self, choice: Choice) -> Document: ...
+
+    @abstractmethod
+    def _delta(self, choice: Choice, text: str) -> Document: ...
+
+
+class Chat(Generation):
+    id_prefix = "chatcmpl"
+    whole_kind = "chat.completion"
+    chunk_kind = "chat.completion.chunk"
+
+    def _whole_choice(self, choice: Choice) -> Document:
+        message = {"role": "assistant", "content": filler(0, choice.sequence.generated)}
+        return {
+            "index": choice.index,
+            "message": message | _nulls("refusal", "annotations", "audio", "function_call", "reasoning"),
+            "logprobs": None,
+            "finish_reason": choice.finish_reason,
+            **_nulls("stop_reason", "token_ids", "routed_experts"),
+        }
+
+    def _whole_details(self) -> Document:
+        return self._cache_details(self._choices[0])
+
+    def _whole_extras(self) -> Document:
+        return _nulls("prompt_logprobs", "prompt_token_ids", "prompt_text")
+
+    def _preamble(self) -> list[Document]:
+        role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        return [
+            self._chunk({"index": choice.index, **role}, choice, 0)
+            | _nulls("prompt_token_ids", "prompt_text")
+            for choice in self._choices
+        ]
+
+    def _delta(self, choice: Choice, text: str) -> Document:
+        ending: Document = {"finish_reason": None}
+        if choice.finished:
+            ending = {"finish_reason": choice.finish_reason, "stop_reason": None}
+        return {
+            "index": choice.index,
+            "delta": {"content": text},
+            "logprobs": None,
+            **ending,
+            "token_ids": None,
+        }
+
+    def _usage_so_far(self, choice: Choice, generated: int) -> Document:
+        return super()._usage_so_far(choice, generated) | {"completion_tokens_details": None}
+
+    def _cache_details(self, choice: Choice) -> Document:
+        in_whole_blocks = len(choice.prompt) // self._block_size * self._block_size
+        created = in_whole_blocks - choice.sequence.cached_tokens
+        return super()._cache_details(choice) | {"created_cache_tokens": created}
+
+
+class Completion(Generation):
+    id_prefix = "cmpl"
+    whole_kind = chunk_kind = "text_completion"
+
+    def _whole_choice(self, choice: Choice) -> Document:
+        return {
+            "index": choice.index,
+            "text": filler(0, choice.sequence.generated),
+            "logprobs": None,
+            "finish_reason": choice.finish_reason,
+            **_nulls("stop_reason", "token_ids", "prompt_logprobs", "prompt_token_ids", "routed_experts"),
+        }
+
+    def _whole_details(self) -> Document:
+        return self._cache_details(self._choices[-1]) | _nulls("created_cache_tokens")
+
+    def _delta(self, choice: Choice, text: str) -> Document:
+        return {
+            "index": choice.index,
+            "text": text,
+            "logprobs": None,
+            "finish_reason": choice.finish_reason if choice.finished else None,
+            **_nulls("stop_reason", "prompt_token_ids", "token_ids"),
+        }
+
+
+def embeddings(stamp: Stamp, body: EmbeddingBody, choices: list[Choice], size: int) -> Document:
+    def vector(choice: Choice) -> object:
+        packed = struct.pack(f"<{size}f", *embed(choice.prompt, size))
+        if body.encoding_format == "base64":
+            return base64.b64encode(packed).decode()
+        return struct.unpack(f"<{size}f", packed)
+
+    usage = _usage(sum(len(choice.prompt) for choice in choices), 0)
+    return {
+        **stamp.opening("embd", "list"),
+        "data": [{"index": each.index, "object": "embedding", "embedding": vector(each)} for each in choices],
+        "usage": usage | _nulls("prompt_tokens_details", "completion_tokens_details"),
+    }
+
+
+def models(settings: EngineSettings, created: int) -> Document:
+    card = {
+        "id": settings.model,
+        "object": "model",
+        "created": created,
+        "owned_by": "vllm",
+        "root": "simulated",
+        "parent": None,
+        "max_model_len": settings.max_model_len,
+        "permission": [],
+    }
+    return {"object": "list", "data": [card]}
+
+
+def _usage(prompt: int, completion: int) -> Document:
+    return {"prompt_tokens": prompt, "total_tokens": prompt + completion, "completion_tokens": completion}
+
+
+def _nulls(*keys: str) -> Document:
+    return dict.fromkeys(keys)
+
+
+def _event(chunk: Document) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(chunk)

@@ -1,0 +1,139 @@
+"""The request bodies that the simulated engine reads. As in vLLM, types are lax and other fields ignored."""
+
+import json
+import re
+from typing import Annotated, Literal, TypeVar
+
+import msgspec
+
+from llmflow.simulation.errors import bad_value, malformed
+from llmflow.simulation.text import tokenize
+
+Prompt = list[str] | list[int]
+Texts = str | list[str | int | list[int]]
+
+_SALT = re.compile(r"[^@/\\\0]{1,128}")
+_MAX_N = 16_384
+
+
+class Body(msgspec.Struct, kw_only=True):
+    model: str | None = None
+    priority: int = 0
+    request_id: str | None = None
+    cache_salt: str | None = None
+
+    def prompts(self) -> list[Prompt]:
+        raise NotImplementedError
+
+    def check(self) -> None:
+        if self.cache_salt is not None and not _SALT.fullmatch(self.cache_salt):
+            raise bad_value("cache_salt takes 1 to 128 characters, and no @, /, \\ or NUL.", "cache_salt")
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = False
+    continuous_usage_stats: bool | None = False
+
+
+class GenerationBody(Body, kw_only=True):
+    n: int | None = 1
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    temperature: float | None = None
+    stream: bool | None = False
+    stream_options: StreamOptions | None = None
+    stream_interval: Annotated[int, msgspec.Meta(ge=1)] | None = None
+
+    @property
+    def copies(self) -> int:
+        return 1 if self.n is None else self.n
+
+    def output_limit(self) -> tuple[str, int | None]:
+        """The field that limits the output, and its value."""
+        return "max_tokens", self.max_tokens
+
+    def check(self) -> None:
+        super().check()
+        field, limit = self.output_limit()
+        if limit is not None and limit < 1:
+            raise bad_value(f"{field} is {limit}, and the least is 1.", "max_tokens")
+        if self.stream_options is not None and not self.stream:
+            raise bad_value("stream_options needs stream to be true.", "stream_options")
+        if not 1 <= self.copies <= _MAX_N:
+            raise bad_value(f"n is {self.n}, outside 1 to {_MAX_N}.")
+        if self.copies > 1 and self.temperature == 0:
+            raise bad_value(f"n is {self.n}, and temperature 0 allows only 1.")
+
+
+class Part(msgspec.Struct):
+    text: str = ""
+
+
+class Message(msgspec.Struct):
+    role: str
+    content: str | list[Part | str] | None = None
+
+    def tokens(self) -> list[str]:
+        parts = self.content if isinstance(self.content, list) else [self.content or ""]
+        text = " ".join(part if isinstance(part, str) else part.text for part in parts)
+        return [f"<{self.role}>", *tokenize(text)]
+
+
+class ChatBody(GenerationBody, kw_only=True):
+    messages: list[Message]
+    max_completion_tokens: int | None = None
+
+    def prompts(self) -> list[Prompt]:
+        return [[token for message in self.messages for token in message.tokens()] + ["<assistant>"]]
+
+    def output_limit(self) -> tuple[str, int | None]:
+        if self.max_completion_tokens is not None:
+            return "max_completion_tokens", self.max_completion_tokens
+        return super().output_limit()
+
+
+class CompletionBody(GenerationBody, kw_only=True):
+    prompt: Texts = ""
+    max_tokens: int | None = 16
+
+    def prompts(self) -> list[Prompt]:
+        return _prompts(self.prompt, "prompt")
+
+
+class EmbeddingBody(Body, kw_only=True):
+    input: Texts
+    encoding_format: Literal["float", "base64"] = "float"
+
+    def prompts(self) -> list[Prompt]:
+        return _prompts(self.input, "input")
+
+
+B = TypeVar("B", bound=Body)
+
+
+def parse(kind: type[B], content_type: bytes, data: bytes) -> B:
+    if content_type.partition(b";")[0].strip().lower() != b"application/json":
+        raise malformed("The Content-Type must be application/json.")
+    try:
+        # The standard library's reader is vLLM's too: it takes NaN, UTF-16 and lone surrogates.
+        body = msgspec.convert(json.loads(data), kind, strict=False)
+    except msgspec.ValidationError as error:
+        field = re.search(r"`\$\.(\w+)|required field `(\w+)`$", str(error))
+        raise malformed(str(error), f"body.{field[1] or field[2]}" if field else "body") from None
+    except (ValueError, RecursionError) as error:
+        raise malformed(f"The body is not JSON: {error}", f"body.{getattr(error, 'pos', 0)}") from None
+    body.check()
+    return body
+
+
+def _prompts(texts: Texts, field: str) -> list[Prompt]:
+    """A flat list of integers is one prompt. Any other list has a prompt in each item."""
+    if isinstance(texts, str):
+        return [tokenize(texts)]
+    ids = [item for item in texts if isinstance(item, int)]
+    if len(ids) == len(texts):
+        return [ids]
+    if ids:
+        raise malformed(f"{field} mixes token ids with prompts.", f"body.{field}")
+    return [tokenize(item) if isinstance(item, str) else item for item in texts if not isinstance(item, int)]

@@ -1,0 +1,209 @@
+"""A model of vLLM's scheduler. It has no I/O and no clock: its caller begins and ends each step.
+
+A step computes one token for every sequence that is decoding, then spends what is left of its budget on
+prompts. A prompt that does not finish takes all that is left, so at most one is ever half computed.
+
+Priority orders the waiting line and picks the victim when the KV cache runs out. It does nothing else:
+a waiting sequence never displaces a running one.
+"""
+
+import heapq
+import itertools
+from collections import abc
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import NamedTuple
+
+from llmflow.simulation.kv_cache import Holding, KvCache
+from llmflow.simulation.settings import EngineSettings
+
+
+class Sequence:
+    """One prompt and what is generated from it. An embedding has no output tokens."""
+
+    __slots__ = (
+        "backlog",
+        "cached_tokens",
+        "final_length",
+        "holding",
+        "length",
+        "preemptions",
+        "priority",
+        "prompt_tokens",
+        "rank",
+    )
+
+    def __init__(
+        self, prompt_tokens: int, output_tokens: int, priority: int = 0, block_names: abc.Sequence[int] = ()
+    ) -> None:
+        self.prompt_tokens = self.length = prompt_tokens
+        self.final_length = prompt_tokens + output_tokens
+        self.priority = priority
+        self.cached_tokens = 0
+        self.preemptions = 0
+        self.holding = Holding(block_names)
+        self.backlog = 0  # tokens to compute before it can decode
+        self.rank = (priority, 0)  # the engine adds the order of arrival
+
+    @property
+    def generated(self) -> int:
+        return self.length - self.prompt_tokens
+
+
+class Step(NamedTuple):
+    advanced: list[Sequence]  # gained a token, or finished, or both
+    started: list[Sequence]  # gave their first output
+    finished: list[Sequence]
+
+
+class Gauges(NamedTuple):
+    running: int = 0
+    waiting: int = 0
+    kv_usage: float = 0.0
+
+
+@dataclass(slots=True)
+class Counters:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generation_tokens: int = 0
+    prefix_queries: int = 0
+    prefix_hits: int = 0
+    preemptions: int = 0
+
+
+class Engine:
+    def __init__(self, settings: EngineSettings) -> None:
+        self.settings = settings
+        self.counters = Counters()
+        # As vLLM reports them: taken when a step ends, and blind to what arrived during that step.
+        self.gauges = Gauges()
+        self._cache = KvCache(settings.kv_blocks, settings.block_size)
+        self._arrivals = itertools.count()
+        self._waiting: list[tuple[tuple[int, int], Sequence]] = []
+        self._prefilling: Sequence | None = None
+        self._decoding: dict[Sequence, None] = {}  # an ordered set
+        self._starting: list[Sequence] = []
+        self._left_waiting = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._decoding or self._prefilling or self._waiting)
+
+    @property
+    def running(self) -> list[Sequence]:
+        return [*self._decoding, self._prefilling] if self._prefilling else [*self._decoding]
+
+    @property
+    def waiting(self) -> list[Sequence]:
+        """In the order of admission."""
+        return [sequence for _, sequence in sorted(self._waiting)]
+
+    def add(self, sequence: Sequence) -> None:
+        if not 0 < sequence.prompt_tokens <= sequence.final_length <= self.settings.max_model_len:
+            raise ValueError(f"a sequence needs a prompt, and at most {self.settings.max_model_len} tokens")
+        priority = sequence.priority if self.settings.policy == "priority" else 0
+        sequence.rank = (priority, next(self._arrivals))
+        heapq.heappush(self._waiting, (sequence.rank, sequence))
+
+    def abort(self, sequence: Sequence) -> None:
+        """Drop a sequence wherever it is, even during a step. One that has finished is left alone."""
+        if self._runs(sequence):
+            self._stop(sequence)
+        elif (entry := (sequence.rank, sequence)) in self._waiting:
+            self._waiting.remove(entry)
+            heapq.heapify(self._waiting)
+
+    def preempt(self, sequence: Sequence) -> None:
+        """Send a running sequence back to wait. It keeps its output, and recomputes what gets evicted."""
+        self._stop(sequence)
+        sequence.preemptions += 1
+        self.counters.preemptions += 1
+        heapq.heappush(self._waiting, (sequence.rank, sequence))
+
+    def begin_step(self) -> float:
+        """Decide what the step computes, and return the seconds that it takes."""
+        preemptions = self.counters.preemptions
+        for sequence in [each for each in self._decoding if each.length > each.holding.room]:
+            self._make_room(sequence, sequence.length)
+        budget = self.settings.step_tokens - len(self._decoding)
+        if self._prefilling:
+            budget -= self._prefill(self._prefilling, budget)
+        if self.counters.preemptions == preemptions:  # a step that ran short of blocks admits nothing
+            while budget and (admitted := self._admit()):
+                budget -= self._prefill(admitted, budget)
+        self._left_waiting = len(self._waiting)
+        return self.settings.step_seconds + self.settings.token_seconds * (self.settings.step_tokens - budget)
+
+    def end_step(self) -> Step:
+        advanced = list(self._decoding)
+        started = [each for each in self._starting if each in self._decoding]
+        self._starting.clear()
+        finished = [each for each in started if each.length == each.final_length]  # embeddings
+        for sequence in finished:
+            self._stop(sequence)
+        for sequence in started:
+            self.counters.prompt_tokens += sequence.prompt_tokens
+            self.counters.cached_tokens += sequence.cached_tokens
+
+        self.counters.generation_tokens += len(self._decoding)
+        for sequence in list(self._decoding):
+            sequence.length += 1
+            if sequence.length == sequence.final_length:
+                self._stop(sequence)
+                finished.append(sequence)
+
+        running = len(self._decoding) + bool(self._prefilling)
+        self.gauges = Gauges(running, min(self._left_waiting, len(self._waiting)), self._cache.usage)
+        return Step(advanced, started, finished)
+
+    def _admit(self) -> Sequence | None:
+        """Take the head of the line if there is a slot and its prompt fits. Else it blocks the rest."""
+        if not self._waiting or len(self._decoding) >= self.settings.slots:
+            return None
+        _, sequence = self._waiting[0]
+        cached = self._cache.admit(sequence.holding, sequence.length)
+        if cached is None:
+            return None
+        heapq.heappop(self._waiting)
+        if not sequence.preemptions:
+            sequence.cached_tokens = cached
+            self.counters.prefix_queries += sequence.prompt_tokens
+            self.counters.prefix_hits += cached
+        sequence.backlog = sequence.length - cached
+        self._prefilling = sequence
+        return sequence
+
+    def _prefill(self, sequence: Sequence, budget: int) -> int:
+        """Compute the next chunk of a prompt, and return its size."""
+        chunk = min(sequence.backlog, budget)
+        computed = sequence.length - sequence.backlog + chunk
+        if not self._make_room(sequence, computed):
+            return 0
+        self._cache.share(sequence.holding, computed)
+        sequence.backlog -= chunk
+        if not sequence.backlog:
+            self._prefilling = None
+            self._decoding[sequence] = None
+            if not sequence.generated:
+                self._starting.append(sequence)
+        return chunk
+
+    def _make_room(self, sequence: Sequence, tokens: int) -> bool:
+        """Preempt from the worst rank up until `tokens` fit. False if the sequence itself had to go."""
+        while self._runs(sequence):
+            if self._cache.grow(sequence.holding, tokens):
+                return True
+            self.preempt(max(self.running, key=attrgetter("rank")))
+        return False
+
+    def _runs(self, sequence: Sequence) -> bool:
+        return sequence in self._decoding or sequence is self._prefilling
+
+    def _stop(self, sequence: Sequence) -> None:
+        if sequence is self._prefilling:
+            self._prefilling = None
+        else:
+            del self._decoding[sequence]
+        # The newest token of a sequence that decodes has not been computed on yet.
+        self._cache.release(sequence.holding, computed=sequence.length - (sequence.backlog or 1))

@@ -1,0 +1,121 @@
+"""An engine's KV blocks, and the prefix cache that lives in them.
+
+A block is in use, idle (released, but still worth reusing) or empty. Idle blocks count as free, and are
+overwritten oldest first once no empty one is left.
+
+Only blocks that another sequence could share are tracked one by one, by name. The rest of a sequence is a
+count, so a long prompt without names costs no more to simulate than a short one.
+"""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+
+def name_blocks(tokens: Sequence[Hashable], block_size: int, salt: str | None = None) -> list[int]:
+    """Name each whole block of a prompt after the salt and every token up to the block's end."""
+    names = []
+    name = hash(salt)
+    for end in range(block_size, len(tokens) + 1, block_size):
+        name = hash((name, *tokens[end - block_size : end]))
+        names.append(name)
+    return names
+
+
+@dataclass(eq=False, slots=True)
+class Holding:
+    """The blocks of one sequence."""
+
+    names: Sequence[int] = ()  # of its first blocks
+    shared: int = 0  # how many of those it holds in the prefix cache
+    room: int = 0  # the tokens that fit in all the blocks that it holds
+
+
+class KvCache:
+    def __init__(self, blocks: int, block_size: int) -> None:
+        self._blocks = blocks
+        self._block_size = block_size
+        self._empty = self.free = blocks
+        self._users: dict[int, int] = {}
+        # Oldest first. A name stands for one block, a holding for the run of unnamed blocks that it left.
+        self._idle: OrderedDict[int | Holding, int] = OrderedDict()
+
+    @property
+    def usage(self) -> float:
+        return 1 - self.free / self._blocks
+
+    def admit(self, holding: Holding, tokens: int) -> int | None:
+        """Take what the cache has of a sequence and say how many tokens that is; None if it would not fit."""
+        # The last token is always computed, since that is what yields the next one.
+        hits = self._cached(holding.names[: (tokens - 1) // self._block_size])
+        in_use = sum(name in self._users for name in hits)
+        if self._blocks_for(tokens) - in_use > self.free:
+            return None
+        for name in hits:
+            self._use(name)
+        # A preempted sequence finds its own blocks again. They go before its named ones, so there is no gap.
+        own = self._idle.pop(holding, 0)
+        self.free -= own
+        holding.shared = len(hits)
+        holding.room = (len(hits) + own) * self._block_size
+        return holding.room
+
+    def grow(self, holding: Holding, tokens: int) -> bool:
+        """Make room for `tokens` in all, if enough blocks are free."""
+        needed = self._blocks_for(tokens - holding.room)
+        if needed > self.free:
+            return False
+        if needed > self._empty:
+            self._evict(needed - self._empty)
+        self._empty -= needed
+        self.free -= needed
+        holding.room += needed * self._block_size
+        return True
+
+    def share(self, holding: Holding, computed: int) -> None:
+        """Offer other sequences the named blocks among the first `computed` tokens."""
+        for name in holding.names[holding.shared : computed // self._block_size]:
+            if name in self._users or name in self._idle:  # computed twice: keep one copy
+                self._use(name)
+                self._empty += 1
+                self.free += 1
+            else:
+                self._users[name] = 1
+            holding.shared += 1
+
+    def release(self, holding: Holding, computed: int) -> None:
+        """Free a sequence's blocks, last first, so that the start of a prompt is the last to be evicted."""
+        unnamed = holding.room // self._block_size - holding.shared
+        filled = max(0, computed // self._block_size - holding.shared)
+        if filled:
+            self._idle[holding] = filled
+        self._empty += unnamed - filled
+        self.free += unnamed
+        for name in reversed(holding.names[: holding.shared]):
+            self._users[name] -= 1
+            if not self._users[name]:
+                del self._users[name]
+                self._idle[name] = 1
+                self.free += 1
+        holding.shared = holding.room = 0
+
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self._block_size)
+
+    def _cached(self, names: Iterable[int]) -> list[int]:
+        return list(takewhile(lambda name: name in self._users or name in self._idle, names))
+
+    def _use(self, name: int) -> None:
+        self.free -= self._idle.pop(name, 0)
+        self._users[name] = self._users.get(name, 0) + 1
+
+    def _evict(self, blocks: int) -> None:
+        self._empty += blocks
+        while blocks:
+            oldest, size = next(iter(self._idle.items()))
+            if size > blocks:
+                self._idle[oldest] = size - blocks
+                return
+            del self._idle[oldest]
+            blocks -= size

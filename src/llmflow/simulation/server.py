@@ -1,0 +1,161 @@
+"""The engine model behind vLLM's HTTP interface."""
+
+import asyncio
+import secrets
+import sys
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+import msgspec
+
+from llmflow.clock import Clock
+from llmflow.http.exchange import JSON, Exchange
+from llmflow.http.server import Handler, Server, ServerLimits
+from llmflow.simulation import answers, errors, metrics
+from llmflow.simulation.bodies import Body, ChatBody, CompletionBody, EmbeddingBody, GenerationBody, parse
+from llmflow.simulation.driver import Driver
+from llmflow.simulation.engine import Engine
+from llmflow.simulation.jobs import Choice, plan_embeddings, plan_generation
+from llmflow.simulation.settings import EngineSettings
+
+__all__ = ["EngineSettings", "SimulatedVllm"]
+
+EVENT_STREAM = b"Content-Type: text/event-stream; charset=utf-8\r\n"
+KEEP_ALIVE_SECONDS = 5.0
+
+B = TypeVar("B", bound=Body)
+
+
+class SimulatedVllm:
+    """`scheduler` is the model itself, for a caller that wants to see who runs and who waits."""
+
+    def __init__(self, settings: EngineSettings, clock: Clock) -> None:
+        self.settings = settings
+        self.scheduler = Engine(settings)
+        self.url = ""
+        self._clock = clock
+        self._driver = Driver(self.scheduler, clock)
+        self._finished: Counter[str] = Counter()
+        self._server = Server(self._handle, ServerLimits(idle_timeout=KEEP_ALIVE_SECONDS), clock)
+        self._routes: dict[str, tuple[str, Handler]] = {
+            "/v1/chat/completions": ("POST", partial(self._generate, ChatBody, answers.Chat)),
+            "/v1/completions": ("POST", partial(self._generate, CompletionBody, answers.Completion)),
+            "/v1/embeddings": ("POST", self._embed),
+            "/v1/models": ("GET", self._models),
+            "/health": ("GET", self._health),
+            "/version": ("GET", self._version),
+            "/metrics": ("GET", self._metrics),
+        }
+
+    async def start(self, port: int = 0) -> None:
+        await self._server.start("127.0.0.1", port)
+        self.url = f"http://127.0.0.1:{self._server.port}"
+
+    async def close(self) -> None:
+        """Stop at once, cutting the answers under way."""
+        await self._server.close()
+        self._driver.close()
+
+    async def _handle(self, exchange: Exchange) -> None:
+        try:
+            self._authenticate(exchange)
+            if exchange.path not in self._routes:
+                raise errors.unknown_route()
+            method, handler = self._routes[exchange.path]
+            if exchange.method != method:
+                raise errors.wrong_method()
+            await handler(exchange)
+        except errors.VllmError as error:
+            exchange.respond(error.status, JSON, error.body)
+
+    def _authenticate(self, exchange: Exchange) -> None:
+        if self.settings.api_key and exchange.path.startswith("/v1"):
+            scheme, _, key = exchange.headers.get(b"authorization", b"").partition(b" ")
+            if scheme.lower() != b"bearer" or not secrets.compare_digest(key, self.settings.api_key.encode()):
+                raise errors.unauthorized()
+
+    async def _generate(
+        self, kind: type[GenerationBody], layout: type[answers.Generation], exchange: Exchange
+    ) -> None:
+        body = await _read(exchange, kind)
+        choices = plan_generation(body, _priority(exchange, body), self.settings)
+        answer = layout(self._stamp(exchange, body), body, choices, self.settings.block_size)
+        if not body.stream:
+            await self._run(exchange, choices)
+            _respond(exchange, answer.whole())
+            return
+
+        def send(events: list[bytes]) -> None:
+            for event in events:  # an HTTP chunk each
+                exchange.write(event)
+
+        exchange.start(200, EVENT_STREAM)
+        await self._run(exchange, choices, lambda choice: send(answer.progress(choice)))
+        send(answer.closing())
+        exchange.end()
+
+    async def _embed(self, exchange: Exchange) -> None:
+        body = await _read(exchange, EmbeddingBody)
+        choices = plan_embeddings(body, self.settings)
+        stamp = self._stamp(exchange, body)
+        await self._run(exchange, choices)
+        _respond(exchange, answers.embeddings(stamp, body, choices, self.settings.embedding_size))
+
+    async def _models(self, exchange: Exchange) -> None:
+        _respond(exchange, answers.models(self.settings, int(self._clock.time())))
+
+    async def _health(self, exchange: Exchange) -> None:
+        exchange.respond(200)
+
+    async def _version(self, exchange: Exchange) -> None:
+        _respond(exchange, {"version": answers.VERSION})
+
+    async def _metrics(self, exchange: Exchange) -> None:
+        exchange.respond(200, metrics.CONTENT_TYPE, metrics.render(self.scheduler, self._finished))
+
+    async def _run(
+        self, exchange: Exchange, choices: list[Choice], on_token: Callable[[Choice], None] | None = None
+    ) -> None:
+        """Return when every choice has finished. If the client leaves first, abort those that have not."""
+        unfinished = {choice.sequence for choice in choices}
+        done = asyncio.Event()
+
+        def advanced(choice: Choice) -> None:
+            if on_token:
+                on_token(choice)
+            if choice.finished:
+                self._finished[choice.finish_reason] += 1
+                unfinished.remove(choice.sequence)
+                if not unfinished:
+                    done.set()
+
+        exchange.allow_interruption()
+        self._driver.submit({choice.sequence: partial(advanced, choice) for choice in choices})
+        try:
+            await done.wait()
+        finally:
+            for sequence in unfinished:
+                self._driver.withdraw(sequence)
+
+    def _stamp(self, exchange: Exchange, body: Body) -> answers.Stamp:
+        header = exchange.headers.get(b"x-request-id", b"").decode("latin-1")
+        chosen = header or (body.request_id or "").encode(errors="replace").decode()
+        return answers.Stamp(chosen or secrets.token_hex(8), int(self._clock.time()), self.settings.model)
+
+
+async def _read(exchange: Exchange, kind: type[B]) -> B:
+    data = await exchange.read(sys.maxsize)  # vLLM has no limit
+    return parse(kind, exchange.headers.get(b"content-type", b""), data)
+
+
+def _priority(exchange: Exchange, body: Body) -> int:
+    try:
+        return int(exchange.headers[b"x-vllm-priority"])
+    except (KeyError, ValueError):
+        return body.priority
+
+
+def _respond(exchange: Exchange, document: answers.Document) -> None:
+    exchange.respond(200, JSON, msgspec.json.encode(document))

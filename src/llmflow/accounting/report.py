@@ -12,7 +12,8 @@ from llmflow.store.totals import DIMENSIONS, Spend
 
 # `fromisoformat` alone also takes week dates, and times with no offset.
 _TIME = re.compile(
-    r"\d{4}-\d\d-\d\d(?P<time>T\d\d:\d\d:\d\d(?:\.\d{1,6}(?P<finer>\d*))?(?:Z|[+-]\d\d:[0-5]\d))?", re.ASCII
+    r"\d{4}-\d\d-\d\d(?P<time>T(?!24)\d\d:\d\d:\d\d(?:\.\d{1,6}(?P<finer>\d*))?(?:Z|[+-]\d\d:[0-5]\d))?",
+    re.ASCII,
 )
 
 

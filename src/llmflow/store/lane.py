@@ -18,6 +18,8 @@ from llmflow.store.errors import NotFound, Rejected, StoreUnavailable
 
 T = TypeVar("T")
 
+INTERRUPT_INTERVAL = 0.1
+
 # A driver raises the last two itself, for an integer past 64 bits or text that is not Unicode.
 _BAD_VALUES = (IntegrityError, DataError, OverflowError, ValueError)
 
@@ -30,11 +32,13 @@ class _Call:
         self._abandoned = False
         self._interrupt: Callable[[], None] | None = None
 
-    def abandon(self) -> None:
+    def abandon(self) -> bool:
+        """Returns whether it was running."""
         with self._lock:
             self._abandoned = True
             if self._interrupt:
                 self._interrupt()
+            return self._interrupt is not None
 
     def check(self) -> None:
         if self._abandoned:
@@ -89,7 +93,7 @@ class Lane:
             await ended.wait()
         finally:
             timer.cancel()
-            call.abandon()
+            self._abandon(call)
         if not outcome.done():
             raise StoreUnavailable(f"the store did not answer within {self._deadline:g} s")
         return outcome.result()
@@ -97,8 +101,13 @@ class Lane:
     async def close(self) -> None:
         self._closed = True
         for call in self._calls:
-            call.abandon()
+            self._abandon(call)
         await asyncio.to_thread(self._threads.shutdown)
+
+    def _abandon(self, call: _Call) -> None:
+        # An interruption that falls between two statements stops neither, so it is repeated.
+        if call.abandon():
+            self._clock.call_later(INTERRUPT_INTERVAL, partial(self._abandon, call))
 
     def _transact(self, work: Callable[[Connection], T], call: _Call) -> T:
         try:

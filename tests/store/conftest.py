@@ -1,0 +1,30 @@
+import pytest
+
+from llmflow.config.settings import StoreSettings
+from llmflow.store.store import Store
+from tests.store.samples import ORGS, sqlite_at
+
+
+@pytest.fixture(params=["memory", "sqlite"])
+def store_settings(request, tmp_path):
+    return sqlite_at(tmp_path / "store.db") if request.param == "sqlite" else StoreSettings(kind="memory")
+
+
+@pytest.fixture
+async def store(store_settings, clock):
+    store = await Store.open(store_settings, clock)
+    await store.tenancy.declare(ORGS)
+    yield store
+    await store.close()
+
+
+@pytest.fixture
+def sql(store):
+    """Runs a statement behind the store's back, for what it has no call for."""
+
+    def execute(statement):
+        with store._database.writer.begin() as connection:
+            result = connection.execute(statement)
+            return result.all() if result.returns_rows else None
+
+    return execute

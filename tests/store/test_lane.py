@@ -1,0 +1,103 @@
+import asyncio
+import threading
+
+import pytest
+from sqlalchemy import select, text
+
+from llmflow.store.errors import StoreUnavailable
+from llmflow.store.lane import Lane
+from llmflow.store.schema import orgs
+from tests.store.samples import WEEK, record
+from tests.support.clock import until
+
+ENDLESS = text("WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT count(*) FROM n")
+
+
+class Hang:
+    """Work that writes, then holds its thread and its transaction until it is let go."""
+
+    def __init__(self):
+        self.started = threading.Event()
+        self.released = threading.Event()
+
+    def __call__(self, connection):
+        connection.execute(orgs.update().values(disabled=True))
+        self.started.set()
+        self.released.wait(20)
+
+
+@pytest.fixture
+def hang(lane):
+    hang = Hang()
+    yield hang
+    hang.released.set()
+
+
+@pytest.fixture
+async def lane(store, clock):
+    lane = Lane(store._database, store._database.writer, clock, threads=1, backlog=2, deadline=3)
+    yield lane
+    await lane.close()
+
+
+async def test_calls_past_their_deadline_fail_and_never_commit(lane, hang, clock, sql):
+    ran = []
+    calls = [asyncio.create_task(lane.run(work)) for work in (hang, ran.append)]
+    await until(hang.started.is_set)
+    clock.advance(2.9)
+    await asyncio.sleep(0)
+    assert not any(call.done() for call in calls)
+
+    clock.advance(0.1)
+    for call in calls:
+        with pytest.raises(StoreUnavailable, match="did not answer within 3 s"):
+            await call
+    with pytest.raises(StoreUnavailable, match="too many calls"):
+        await lane.run(ran.append)
+
+    hang.released.set()
+    await until(lambda: not lane._calls)
+    assert await lane.run(lambda connection: connection.scalars(select(orgs.c.disabled)).all()) == [False] * 2
+    assert ran == []
+
+
+@pytest.mark.parametrize("ending", ["deadline", "cancel"])
+async def test_a_query_that_nobody_waits_for_gives_its_thread_back(lane, clock, ending):
+    started, abandoned = threading.Event(), threading.Event()
+
+    def endless(connection):
+        started.set()
+        abandoned.wait(20)  # so that the first interruption comes too early
+        connection.execute(ENDLESS)
+
+    call = asyncio.create_task(lane.run(endless))
+    await until(started.is_set)
+    clock.advance(3) if ending == "deadline" else call.cancel()
+    await asyncio.wait([call])
+    assert call.cancelled() or isinstance(call.exception(), StoreUnavailable)
+
+    abandoned.set()
+    await until(lambda: clock.advance(0.1) or not lane._calls)
+    assert await lane.run(lambda connection: connection.scalar(select(7))) == 7
+
+
+async def test_any_failure_is_unavailability_and_quotes_no_parameter(lane):
+    with pytest.raises(StoreUnavailable, match=r"^the store failed: ") as caught:
+        await lane.run(
+            lambda connection: connection.execute(text("SELECT :a FROM nowhere"), {"a": "private"})
+        )
+    assert "private" not in str(caught.value)
+
+
+async def test_lookups_do_not_wait_for_writes_or_reports(store, hang):
+    _, writes, reads = store._lanes
+    stuck = [asyncio.create_task(writes.run(hang))]
+    stuck += [asyncio.create_task(reads.run(lambda _: hang.released.wait(20))) for _ in range(4)]
+    stuck += [asyncio.create_task(store.records.add([record()], WEEK))]
+    await until(hang.started.is_set)
+
+    assert await store.keys.find(b"unknown") is None
+
+    assert not any(call.done() for call in stuck)
+    hang.released.set()
+    await asyncio.gather(*stuck)

@@ -3,6 +3,7 @@ import uvloop
 from hypothesis import HealthCheck, settings
 
 from tests.support.clock import FakeClock
+from tests.support.gateway import RunningGateway
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
@@ -17,3 +18,17 @@ def pytest_asyncio_loop_factories(config, item):
 @pytest.fixture
 def clock():
     return FakeClock()
+
+
+@pytest.fixture
+async def start_gateway(clock):
+    """Starts gateways from settings, on the fake clock unless given another, and stops them afterwards."""
+    running = []
+
+    async def start(settings, clock=clock):
+        running.append(await RunningGateway.start(settings, clock))
+        return running[-1]
+
+    yield start
+    for gateway in running:
+        await gateway.stop()

@@ -4,11 +4,17 @@ import sys
 
 import click
 
+from llmflow.cli.check_config import check_config
+from llmflow.cli.export import export
+from llmflow.cli.serve import serve
 from llmflow.cli.version import version
 from llmflow.errors import OperatorError
 
 
-@click.group(commands=[version], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[check_config, export, serve, version],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 def cli() -> None:
     """Share vLLM fairly between the institutions that own a GPU cluster."""
 

@@ -20,7 +20,12 @@ MAX_HEAD_BYTES = 64 << 10
 
 
 class TransportError(Exception):
-    """The exchange with the server failed. The text says how, and holds nothing that was sent."""
+    """The exchange with the server failed. The text says how, without naming the server."""
+
+    @property
+    def detail(self) -> str:
+        """For the operator: with what the system said, which may name the server."""
+        return f"{self}: {self.__cause__}" if self.__cause__ else str(self)
 
 
 class ConnectionFailed(TransportError):
@@ -72,8 +77,10 @@ class Origin:
                 return (await opening)[1]
         except TimeoutError:
             raise ConnectionFailed(f"no connection within {CONNECT_SECONDS:g} s") from None
-        except OSError as error:
-            raise ConnectionFailed(f"cannot connect: {error}") from None
+        except ssl.SSLError as error:
+            raise ConnectionFailed("the TLS handshake failed") from error
+        except (OSError, UnicodeError) as error:
+            raise ConnectionFailed("cannot connect") from error
 
     def keep(self, connection: "ClientConnection") -> None:
         self._idle.append(connection)

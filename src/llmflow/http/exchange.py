@@ -94,7 +94,7 @@ class Exchange:
         """Set, or move, the handler's deadline. The body must have been read."""
         self._connection.alarm.set(due, lambda: self._connection.interrupt(Refusal(status, message)))
 
-    def respond(self, status: int, headers: bytes = b"", body: bytes = b"") -> None:
+    def respond(self, status: int, headers: bytes = b"", body: bytes | bytearray = b"") -> None:
         if status in _BODILESS:
             framing, body = b"", b""
         else:

@@ -1,0 +1,134 @@
+"""`/metrics`, in the Prometheus text format, read from the gateway's own counts at each scrape."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.exposition import generate_latest
+
+from llmflow.accounting.recorder import Recorder
+from llmflow.clock import Clock
+from llmflow.config.settings import Settings
+from llmflow.errors import Refusal
+from llmflow.http.exchange import Exchange
+from llmflow.proxy.authentication import CHALLENGE, bearer_token, is_secret
+from llmflow.proxy.meters import Histogram, Meters
+from llmflow.scheduling.fair_share import Standing
+from llmflow.scheduling.pools import Pools
+from llmflow.upstreams.upstream import Fleet
+from llmflow.usage.cost import NANO
+
+_CONTENT_TYPE = b"Content-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
+
+Series = Mapping[tuple[str, ...], float]
+
+_STANDING_GAUGES: dict[str, tuple[str, Callable[[Standing], float]]] = {
+    "inflight": ("Requests in flight.", lambda s: s.inflight),
+    "inflight_borrowing": ("Requests in flight beyond the reservation.", lambda s: s.borrowing),
+    "inflight_tokens": (
+        "Estimated prompt plus maximum output tokens in flight.",
+        lambda s: s.inflight_tokens,
+    ),
+    "borrowed_fraction": (
+        "The part of requests in flight that borrows.",
+        lambda s: s.borrowing / (s.inflight or 1),
+    ),
+    "reserved": ("Seats reserved.", lambda s: s.reserved),
+    "fairshare_usage": ("Decayed usage, in the pool's unit.", lambda s: s.usage),
+    "fairshare_level": ("Level fairshare: above 1 is under-served.", lambda s: s.level_fairshare),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metrics:
+    settings: Settings
+    meters: Meters
+    pools: Pools
+    fleet: Fleet
+    recorder: Recorder
+    clock: Clock
+
+    async def serve(self, exchange: Exchange) -> None:
+        token = self.settings.metrics_token
+        if token is not None and not is_secret(bearer_token(exchange.headers.get(b"authorization")), token):
+            raise Refusal(401, "missing or wrong metrics token", headers=CHALLENGE)
+        exchange.respond(200, _CONTENT_TYPE, generate_latest(self))
+
+    def collect(self) -> Iterable[Metric]:
+        return [*self._fair_share(), *self._upstreams(), *self._requests(), *self._accounting()]
+
+    def _fair_share(self) -> Iterator[Metric]:
+        standings = self.pools.standings(self.clock.monotonic())
+        for name, (about, read) in _STANDING_GAUGES.items():
+            series: Series = {(pool, s.org): read(s) for pool, orgs in standings.items() for s in orgs}
+            yield _gauge(name, about, ("pool", "org"), series)
+
+    def _upstreams(self) -> Iterator[Metric]:
+        now = self.clock.monotonic()
+        healthy: dict[tuple[str, ...], float] = {}
+        inflight: Counter[tuple[str, ...]] = Counter()
+        for model, upstreams in self.fleet.by_model.items():
+            for upstream in upstreams:
+                labels = (
+                    model,
+                    upstream.origin.address,
+                )  # shared by upstreams that differ only in their path
+                healthy[labels] = min(healthy.get(labels, 1), upstream.health.available(now))
+                inflight[labels] += upstream.inflight
+        yield _gauge("upstream_healthy", "1 unless failing or sidelined.", ("group", "upstream"), healthy)
+        yield _gauge(
+            "upstream_inflight", "Requests in flight, of all models.", ("group", "upstream"), inflight
+        )
+        retries: Series = {(model,): self.meters.retries[model] for model in self.settings.models}
+        yield _counter("upstream_retries", "Attempts after the first.", ("group",), retries)
+
+    def _requests(self) -> Iterator[Metric]:
+        requests: dict[tuple[str, ...], float] = {}
+        tokens: dict[tuple[str, ...], float] = {}
+        estimated: dict[tuple[str, ...], float] = {}
+        cost: Counter[tuple[str, ...]] = Counter()
+        for (team, model), totals in self.meters.totals.items():
+            requests.update({(team, model, str(status)): n for status, n in totals.by_status.items()})
+            tokens[team, model, "prompt"] = totals.prompt
+            tokens[team, model, "completion"] = totals.completion
+            tokens[team, model, "cached"] = totals.cached
+            estimated[team, model] = totals.estimated
+            cost[team, self.settings.models[model].pool] += totals.cost
+        yield _counter("requests", "Admitted requests that have ended.", ("team", "model", "code"), requests)
+        yield _counter("tokens", "Tokens charged.", ("team", "model", "kind"), tokens)
+        yield _counter("usage_estimated", "Requests charged by an estimate.", ("team", "model"), estimated)
+        yield _counter(
+            "gpu_hours", "GPU-hours charged.", ("team", "pool"), {k: n / NANO for k, n in cost.items()}
+        )
+        yield _counter("denied", "Requests refused.", ("team", "reason"), self.meters.denied)
+        yield _histogram("overhead_seconds", "Time in the gateway before sending.", self.meters.overhead)
+        yield _histogram("upstream_seconds", "Time from sending to the answer's end.", self.meters.upstream)
+
+    def _accounting(self) -> Iterator[Metric]:
+        recorder = self.recorder
+        yield _gauge("accounting_queue_length", "Records not yet stored.", (), {(): recorder.queue_length})
+        yield _counter("accounting_written", "Records stored.", (), {(): recorder.written})
+        yield _counter("accounting_failed", "Records that the store rejected.", (), {(): recorder.failed})
+        yield _counter("accounting_dropped", "Records dropped from a full queue.", (), {(): recorder.dropped})
+
+
+def _gauge(name: str, about: str, labels: Sequence[str], series: Series) -> Metric:
+    return _filled(GaugeMetricFamily("llmflow_" + name, about, labels=labels), series)
+
+
+def _counter(name: str, about: str, labels: Sequence[str], series: Series) -> Metric:
+    return _filled(CounterMetricFamily("llmflow_" + name, about, labels=labels), series)
+
+
+def _filled(family: GaugeMetricFamily | CounterMetricFamily, series: Series) -> Metric:
+    for labels, value in series.items():
+        family.add_metric(labels, value)
+    return family
+
+
+def _histogram(name: str, about: str, histogram: Histogram) -> Metric:
+    bounds = [*(format(bound, "g") for bound in histogram.bounds), "+Inf"]
+    buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
+    return HistogramMetricFamily("llmflow_" + name, about, buckets=buckets, sum_value=histogram.sum)

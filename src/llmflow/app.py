@@ -1,0 +1,145 @@
+"""Builds the gateway's parts from its settings, starts them and stops them."""
+
+import asyncio
+import logging
+import os
+from functools import partial
+from typing import Self
+
+from llmflow.accounting.recorder import Recorder
+from llmflow.admin.api import admin_handler
+from llmflow.admin.metrics import Metrics
+from llmflow.clock import Clock
+from llmflow.config.settings import Address, Settings
+from llmflow.dialects.isolation import Isolation
+from llmflow.dialects.openai import DIALECTS
+from llmflow.errors import OperatorError
+from llmflow.http.exchange import TEXT, Exchange
+from llmflow.http.router import Router
+from llmflow.http.server import Handler, Server, ServerLimits
+from llmflow.proxy.admission import Admission
+from llmflow.proxy.authentication import Authenticator
+from llmflow.proxy.meters import Meters
+from llmflow.proxy.proxy import Proxy
+from llmflow.scheduling.pools import Pools
+from llmflow.store.errors import StoreUnavailable
+from llmflow.store.store import Store
+from llmflow.upstreams import probes
+from llmflow.upstreams.upstream import Fleet
+
+log = logging.getLogger(__name__)
+
+FLUSH_SECONDS = 10.0  # what accounting gets at shutdown, after `shutdown_grace`
+
+
+def new_request_id() -> bytes:
+    return b"llmf-" + os.urandom(12).hex().encode()
+
+
+class Gateway:
+    """All of one gateway's state. Several can run in one process."""
+
+    def __init__(self, settings: Settings, store: Store, clock: Clock) -> None:
+        self.settings = settings
+        self.store = store
+        self.clock = clock
+        self.meters = Meters()
+        self.pools = Pools(settings, clock.monotonic())
+        self.fleet = Fleet(settings, clock)
+        self.recorder = Recorder(store, settings, clock)
+        self.authenticator = Authenticator(settings, store, self.meters, clock)
+        self.server = Server(self._router(), _server_limits(settings), clock, new_request_id)
+        self._background: list[asyncio.Task[None]] = []
+
+    @classmethod
+    async def start(cls, settings: Settings, clock: Clock) -> Self:
+        """Returns once it is listening. Raises `OperatorError`."""
+        store = await Store.open(settings.store, clock)
+        try:
+            gateway = cls(settings, store, clock)
+            await gateway._restore()
+            await gateway._listen()
+        except BaseException:
+            await store.close()
+            raise
+        jobs = [probes.watch(upstream, settings.health, clock) for upstream in gateway.fleet.upstreams]
+        gateway._background = [asyncio.create_task(job) for job in [gateway.recorder.run(), *jobs]]
+        return gateway
+
+    @property
+    def address(self) -> Address:
+        return Address(self.settings.listen.host, self.server.port)
+
+    async def stop(self, grace: float) -> bool:
+        """Drain, then store every record. False if a request had to be cut or a record is left unstored."""
+        drained = await self.server.close(grace)
+        for task in self._background:
+            task.cancel()
+        await asyncio.wait(self._background)
+        self.fleet.close()
+        try:
+            async with self.clock.timeout(FLUSH_SECONDS):
+                await self.recorder.flush()
+        except TimeoutError:
+            log.error("records could not be stored", extra={"records": self.recorder.queue_length})
+        await self.store.close()
+        return drained and not self.recorder.queue_length
+
+    async def _restore(self) -> None:
+        try:
+            await self.store.tenancy.declare(self.settings.orgs.values())
+            history = await self.store.records.past_usage()
+        except StoreUnavailable as error:
+            raise OperatorError(f"the store cannot be used: {error}") from None
+        self.pools.restore(history, self.clock.time(), self.clock.monotonic())
+
+    async def _listen(self) -> None:
+        listen = self.settings.listen
+        try:
+            await self.server.start(listen.host, listen.port)
+        except (OSError, UnicodeError) as error:
+            raise OperatorError(f"cannot listen on {listen}: {error}") from None
+
+    def _router(self) -> Router:
+        settings, clock = self.settings, self.clock
+        proxy = Proxy(
+            settings=settings,
+            authenticator=self.authenticator,
+            isolation=Isolation(settings.cache_isolation, settings.cache_salt_key or settings.master_key),
+            admission=Admission(self.pools, self.recorder, self.meters, clock),
+            fleet=self.fleet,
+            meters=self.meters,
+            clock=clock,
+        )
+        metrics = Metrics(
+            settings=settings,
+            meters=self.meters,
+            pools=self.pools,
+            fleet=self.fleet,
+            recorder=self.recorder,
+            clock=clock,
+        )
+        routes: dict[str, tuple[str, Handler]] = {
+            **{dialect.path: ("POST", partial(proxy.infer, dialect)) for dialect in DIALECTS},
+            "/v1/models": ("GET", proxy.list_models),
+            "/healthz": ("GET", self._healthz),
+            "/metrics": ("GET", metrics.serve),
+        }
+        return Router(routes, {"/admin/": admin_handler(self.store, self.authenticator, self.pools, clock)})
+
+    async def _healthz(self, exchange: Exchange) -> None:
+        if self.recorder.accepting:
+            exchange.respond(200, TEXT, b"ok\n")
+        else:
+            exchange.respond(503, TEXT + b"Retry-After: 1\r\n", b"accounting store unreachable\n")
+
+
+def _server_limits(settings: Settings) -> ServerLimits:
+    limits = settings.limits
+    return ServerLimits(
+        max_header_bytes=limits.max_header_bytes,
+        read_header_timeout=limits.read_header_timeout,
+        read_timeout=limits.read_timeout,
+        write_timeout=limits.write_timeout,
+        idle_timeout=limits.idle_timeout,
+    )

@@ -1,0 +1,83 @@
+"""A JSON object, opened one level deep. Values that we do not look at pass through byte for byte."""
+
+import codecs
+import re
+from collections.abc import Callable
+from typing import Annotated, Generic, TypeVar
+
+import msgspec
+from msgspec import Meta, Raw
+
+from llmflow.errors import Refusal
+
+T = TypeVar("T")
+Document = dict[str, Raw]
+NULL = Raw(b"null")
+
+decode_object = msgspec.json.Decoder(Document).decode
+decode_array = msgspec.json.Decoder(list[Raw]).decode
+encode = msgspec.json.Encoder().encode
+
+# An escaped backslash and a proper pair are matched too, so that neither is mistaken for a lone half.
+_SURROGATES = re.compile(
+    rb"\\(?:\\|u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|(u[dD][89a-fA-F][0-9a-fA-F]{2}))"
+)
+
+
+def decode_leniently(decode: Callable[[bytes | bytearray], T], text: bytes | bytearray) -> T:
+    """Decode, reading a lone surrogate as U+FFFD: JavaScript leaves one where it cuts an emoji in two."""
+    try:
+        return decode(text)
+    except msgspec.ValidationError:
+        raise
+    except msgspec.DecodeError:
+        return decode(_SURROGATES.sub(lambda found: rb"\ufffd" if found[1] else found[0], text))
+
+
+def open_body(body: bytes) -> Document:
+    """Of repeated keys the last wins, and escaped spellings are resolved, so each field has one reading."""
+    try:
+        if not body.isascii():
+            body = body.removeprefix(codecs.BOM_UTF8)
+            body.decode()  # msgspec does not check the strings that it skips
+        return decode_leniently(decode_object, body)
+    except UnicodeDecodeError as error:
+        raise Refusal(400, f"the request body is not valid UTF-8 (byte {error.start})") from None
+    except msgspec.ValidationError:
+        raise Refusal(400, "the request body must be a JSON object") from None
+    except msgspec.DecodeError as error:
+        raise Refusal(400, f"the request body is not one JSON object: {error}") from None
+    except RecursionError:
+        raise Refusal(400, "the request body is nested too deeply") from None
+
+
+def starts_with(value: Raw, opening: bytes) -> bool:
+    """Tells an array (`[`) or an object (`{`) without decoding it."""
+    return memoryview(value)[:1] == opening
+
+
+class Kind(Generic[T]):
+    """A type that a field must have. vLLM would take `"4"` or `true` for a number; we take one reading."""
+
+    def __init__(self, annotation: object, description: str) -> None:
+        self._decode = msgspec.json.Decoder(annotation | None).decode  # type: ignore[operator]
+        self._description = description
+
+    def read(self, document: Document, name: str, parent: str = "") -> T | None:
+        """The field's value. Null counts as absent."""
+        raw = document.get(name)
+        if raw is None:
+            return None
+        try:
+            value: T | None = self._decode(raw)
+        except msgspec.DecodeError:
+            raise Refusal(400, f"{parent}{name} must be {self._description}") from None
+        return value
+
+
+_INT64_MAX = 2**63 - 1
+BOOLEAN = Kind[bool](bool, "a boolean")
+TEXT = Kind[str](str, "a string")
+OBJECT = Kind[Document](Document, "an object")
+COUNT = Kind[int](Annotated[int, Meta(ge=0, le=_INT64_MAX)], "an integer of 0 or more")
+POSITIVE = Kind[int](Annotated[int, Meta(ge=1, le=_INT64_MAX)], "an integer of 1 or more")

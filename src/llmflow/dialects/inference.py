@@ -1,0 +1,34 @@
+"""A checked and rewritten request, whatever API it came through."""
+
+from dataclasses import dataclass
+
+from llmflow.dialects.document import Document, encode
+
+BYTES_PER_TOKEN = 4
+# Held against a key's tokens per minute when a request sets no maximum: about a typical chat answer.
+ASSUMED_OUTPUT_TOKENS = 256
+
+
+@dataclass(slots=True)
+class Inference:
+    fields: Document
+    model: str
+    estimated_prompt: int  # tokens
+    prompts: int = 1
+    choices: int = 1  # per prompt
+    max_tokens: int | None = 0  # per sequence; None leaves it to the engine
+    stream: bool = False
+    wants_usage: bool = False
+
+    @property
+    def sequences(self) -> int:
+        return self.prompts * self.choices
+
+    @property
+    def estimated_tokens(self) -> int:
+        output = ASSUMED_OUTPUT_TOKENS if self.max_tokens is None else self.max_tokens
+        return self.estimated_prompt + output * self.sequences
+
+    def body(self, upstream_model: str, priority: int) -> bytes:
+        """For one attempt. The priority goes in the body too, since embeddings ignore the header."""
+        return encode({**self.fields, "model": upstream_model, "priority": priority})

@@ -1,0 +1,69 @@
+"""The usage that an engine reports, checked before anyone is billed for it."""
+
+from typing import Annotated, NamedTuple
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+from llmflow.dialects.document import NULL, decode_leniently
+from llmflow.dialects.inference import Inference
+from llmflow.usage.cost import Tokens
+
+_Count = Annotated[int, Meta(ge=0, lt=2**31)]
+
+
+class BadAnswer(Exception):
+    """An upstream's answer cannot be passed on. The text says why, and quotes none of it."""
+
+
+class Usage(NamedTuple):
+    tokens: Tokens
+    estimated: bool
+
+
+NOTHING = Usage(Tokens(), estimated=False)
+
+
+class _Details(Struct, gc=False):
+    cached_tokens: _Count | None = None
+
+
+class _Reported(Struct, gc=False):
+    prompt_tokens: _Count
+    completion_tokens: _Count | None = None
+    prompt_tokens_details: _Details | None = None
+
+
+class _Answer(Struct, gc=False):
+    usage: Raw = NULL
+
+
+_decode_reported = msgspec.json.Decoder(_Reported).decode
+_decode_answer = msgspec.json.Decoder(_Answer).decode
+
+
+def reported_tokens(usage: Raw) -> Tokens | None:
+    """None if the counts are missing or impossible."""
+    try:
+        reported = _decode_reported(usage)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
+    cached = reported.prompt_tokens_details and reported.prompt_tokens_details.cached_tokens
+    prompt = reported.prompt_tokens
+    return Tokens(prompt, reported.completion_tokens or 0, min(cached or 0, prompt))
+
+
+def estimate(inference: Inference, output: int = 0) -> Usage:
+    return Usage(Tokens(inference.estimated_prompt, output), estimated=True)
+
+
+def usage_of_answer(answer: bytes | bytearray, inference: Inference, estimated_output: int) -> Usage:
+    try:
+        tokens = reported_tokens(decode_leniently(_decode_answer, answer).usage)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        raise BadAnswer("it is not a JSON object") from None
+    if tokens is not None:
+        return Usage(tokens, estimated=False)
+    if inference.max_tokens is not None:
+        estimated_output = min(estimated_output, inference.max_tokens * inference.sequences)
+    return estimate(inference, estimated_output)

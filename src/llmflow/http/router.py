@@ -1,0 +1,35 @@
+"""Picks a handler by path and method."""
+
+from collections.abc import Awaitable, Mapping
+
+from llmflow.http.exchange import TEXT, Exchange
+from llmflow.http.server import Handler
+
+
+class Router:
+    """`routes` gives a path its method and handler; GET includes HEAD. `mounts` takes all below a prefix."""
+
+    def __init__(self, routes: Mapping[str, tuple[str, Handler]], mounts: Mapping[str, Handler]) -> None:
+        self._routes = {
+            path: ((method, "HEAD") if method == "GET" else (method,), handler)
+            for path, (method, handler) in routes.items()
+        }
+        self._mounts = mounts
+
+    def __call__(self, exchange: Exchange) -> Awaitable[None]:
+        route = self._routes.get(exchange.path)
+        if route is not None:
+            methods, handler = route
+            return handler(exchange) if exchange.method in methods else _wrong_method(exchange, methods)
+        for prefix, handler in self._mounts.items():
+            if exchange.path.startswith(prefix):
+                return handler(exchange)
+        return _not_found(exchange)
+
+
+async def _wrong_method(exchange: Exchange, methods: tuple[str, ...]) -> None:
+    exchange.respond(405, TEXT + b"Allow: %b\r\n" % ", ".join(methods).encode(), b"method not allowed\n")
+
+
+async def _not_found(exchange: Exchange) -> None:
+    exchange.respond(404, TEXT, b"404 page not found\n")

@@ -1,0 +1,98 @@
+"""Who is calling: the holder of a virtual key, or of the master key."""
+
+import asyncio
+import hmac
+
+from llmflow.clock import Clock
+from llmflow.config.settings import Settings
+from llmflow.errors import Refusal
+from llmflow.proxy.meters import Meters
+from llmflow.quotas.auth_failures import AuthFailures
+from llmflow.store.errors import StoreUnavailable
+from llmflow.store.store import Store
+from llmflow.tenancy.key_cache import KeyCache
+from llmflow.tenancy.keys import Key, hash_secret
+
+CHALLENGE = b"WWW-Authenticate: Bearer\r\n"
+
+
+def bearer_token(authorization: bytes | None) -> bytes:
+    """Empty if there is none."""
+    if authorization is None or authorization[:7].lower() != b"bearer ":
+        return b""
+    return authorization[7:].strip()
+
+
+def is_secret(token: bytes, secret: str) -> bool:
+    """Hashing both sides first keeps the secret's length out of the timing too."""
+    return hmac.compare_digest(hash_secret(token), hash_secret(secret.encode()))
+
+
+class Authenticator:
+    def __init__(self, settings: Settings, store: Store, meters: Meters, clock: Clock) -> None:
+        self.cache = KeyCache(settings.key_cache_ttl)
+        self._master_key = settings.master_key
+        self._store = store
+        self._meters = meters
+        self._now = clock.monotonic
+        self._failures = AuthFailures(settings.auth_failures_per_minute)
+        self._lookups: dict[bytes, asyncio.Task[Key | StoreUnavailable | None]] = {}
+
+    async def client(self, authorization: bytes | None, peer: str) -> Key:
+        token = bearer_token(authorization)
+        secret_hash = hash_secret(token)
+        now = self._now()
+        cached = self.cache.get(secret_hash)
+        if cached is None:
+            # A key that was valid is spared this, so a neighbour's failures do not lock its holder out.
+            self._check_failures(peer)
+            if not token or self.cache.missed(secret_hash, now):
+                raise self._failure(token, peer)
+        elif (age := now - cached[1]) < self.cache.ttl:
+            if age > self.cache.ttl / 2:
+                self._look_up(secret_hash)  # ahead of need, so that a busy key never waits for the store
+            return cached[0]
+
+        found = await asyncio.shield(self._look_up(secret_hash))
+        if isinstance(found, StoreUnavailable):
+            self._meters.denied[cached[0].team if cached else "", "store_unavailable"] += 1
+            raise Refusal(503, "key store unreachable", retry_after=1)
+        if found is None:
+            raise self._failure(token, peer)
+        return found
+
+    def master(self, authorization: bytes | None, peer: str) -> None:
+        self._check_failures(peer)
+        token = bearer_token(authorization)
+        if not is_secret(token, self._master_key):
+            raise self._failure(token, peer)
+
+    def _look_up(self, secret_hash: bytes) -> asyncio.Task[Key | StoreUnavailable | None]:
+        """Requests that arrive together with one key share one lookup."""
+        if secret_hash not in self._lookups:
+            self._lookups[secret_hash] = asyncio.create_task(self._ask_store(secret_hash))
+        return self._lookups[secret_hash]
+
+    async def _ask_store(self, secret_hash: bytes) -> Key | StoreUnavailable | None:
+        try:
+            while True:
+                generation, asked_at = self.cache.generation, self._now()
+                key = await self._store.keys.find(secret_hash)
+                if key is None or generation == self.cache.generation:  # else a revocation overtook us
+                    self.cache.remember(secret_hash, key, asked_at)
+                    return key
+        except StoreUnavailable as outage:
+            return outage  # not raised: nobody waits for a lookup made ahead of need
+        finally:
+            del self._lookups[secret_hash]
+
+    def _check_failures(self, peer: str) -> None:
+        try:
+            self._failures.check(peer, self._now())
+        except Refusal:
+            self._meters.denied["", "auth_failures"] += 1
+            raise
+
+    def _failure(self, token: bytes, peer: str) -> Refusal:
+        self._failures.add(peer, self._now())
+        return Refusal(401, "invalid or revoked key" if token else "missing bearer token", headers=CHALLENGE)

@@ -1,0 +1,78 @@
+"""The life of an inference request: authenticate, read, rewrite, admit, deliver, settle."""
+
+import asyncio
+from dataclasses import dataclass
+
+from llmflow.clock import Clock
+from llmflow.config.settings import Settings
+from llmflow.dialects.document import encode
+from llmflow.dialects.isolation import Isolation
+from llmflow.dialects.openai import Dialect
+from llmflow.errors import Refusal
+from llmflow.http.exchange import JSON, Exchange
+from llmflow.proxy.admission import Admission, Call
+from llmflow.proxy.authentication import Authenticator
+from llmflow.proxy.delivery import Delivery
+from llmflow.proxy.meters import Meters
+from llmflow.tenancy.keys import Key
+from llmflow.tenancy.tags import request_tags
+from llmflow.upstreams.upstream import Fleet
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Proxy:
+    settings: Settings
+    authenticator: Authenticator
+    isolation: Isolation
+    admission: Admission
+    fleet: Fleet
+    meters: Meters
+    clock: Clock
+
+    async def infer(self, dialect: Dialect, exchange: Exchange) -> None:
+        now = self.clock.monotonic
+        began = now()
+        key = await self.authenticator.client(exchange.headers.get(b"authorization"), exchange.peer)
+        authenticating = now() - began
+        call = self._understand(
+            dialect, exchange, key, await exchange.read(self.settings.limits.max_body_bytes)
+        )
+        exchange.allow_interruption()
+
+        ticket = await self.admission.admit(call)
+        delivery = Delivery(exchange, ticket, self.settings, self.meters, now)
+        try:
+            await delivery.fetch(self.fleet.by_model[call.model.name], overhead=authenticating)
+        except Refusal as refusal:
+            delivery.refusal = refusal
+        except asyncio.CancelledError:
+            if exchange.interruption is None:
+                raise
+            delivery.refusal = exchange.interruption
+        except Exception:
+            delivery.refusal = Refusal(500, "internal error")  # for the record; the server answers
+            raise
+        finally:
+            self.admission.settle(ticket, delivery.status, delivery.usage, delivery.upstream)
+        delivery.finish()
+
+    async def list_models(self, exchange: Exchange) -> None:
+        await self.authenticator.client(exchange.headers.get(b"authorization"), exchange.peer)
+        models = [{"id": name, "object": "model", "owned_by": "llmflow"} for name in self.settings.models]
+        exchange.respond(200, JSON, encode({"object": "list", "data": models}))
+
+    def _understand(self, dialect: Dialect, exchange: Exchange, key: Key, body: bytes) -> Call:
+        arrived_at = self.clock.monotonic()
+        settings = self.settings
+        if exchange.headers.get(b"content-encoding", b"").lower() not in (b"", b"identity"):
+            raise Refusal(415, "compressed request bodies are not accepted: send no Content-Encoding")
+        inference = dialect.parse(body, self.isolation.scope(key), settings.limits.max_sequences)
+        model = settings.models.get(inference.model)
+        if model is None:
+            raise Refusal(404, "the model does not exist", kind="model_not_found")
+        tags = key.tags
+        if settings.tags is not None and (
+            header := exchange.headers.get(settings.tags.header.lower().encode())
+        ):
+            tags = request_tags(key, header, settings.tags.allowed)
+        return Call(exchange.id, key, model, dialect, inference, tags, arrived_at)

@@ -1,0 +1,70 @@
+"""A key's limits: requests in flight, requests per minute and tokens per minute."""
+
+import math
+
+from llmflow.errors import Refusal
+from llmflow.quotas.window import Window
+from llmflow.tenancy.keys import Key
+
+_REQUEST_HEADERS = (
+    b"x-ratelimit-limit-requests: %d\r\n"
+    b"x-ratelimit-remaining-requests: %d\r\n"
+    b"x-ratelimit-reset-requests: %ds\r\n"
+)
+_TOKEN_HEADERS = _REQUEST_HEADERS.replace(b"requests", b"tokens")
+
+
+class KeyUse:
+    """What one key is using.
+
+    A request in flight holds an estimate of its tokens until its true count is known. Otherwise a burst
+    of parallel requests would all pass before the first is counted.
+    """
+
+    __slots__ = ("_held_tokens", "_inflight", "_requests", "_tokens")
+
+    def __init__(self) -> None:
+        self._inflight = 0
+        self._held_tokens = 0
+        self._requests = Window()
+        self._tokens = Window()
+
+    def check(self, key: Key, now: float) -> None:
+        """Refuse if the key may not start a request now. A refused request counts for nothing."""
+        full = 0 < key.max_inflight <= self._inflight
+        too_often = key.rpm > 0 and self._requests.count(now) + 1 > key.rpm
+        too_much = key.tpm > 0 and self._tokens.count(now) + self._held_tokens >= key.tpm
+        if not (full or too_often or too_much):
+            return
+        limit = (
+            "max in-flight requests" if full else f"{'requests' if too_often else 'tokens'} per minute limit"
+        )
+        # When a request in flight will end is unknown, so it adds nothing to the shortest wait, a second.
+        wait = max(
+            self._requests.wait(key.rpm - 1, now) if too_often else 0,
+            self._tokens.wait(key.tpm - 1, now) if too_much else 0,
+        )
+        raise Refusal(429, f"{limit} reached for this key", retry_after=wait, headers=self.headers(key, now))
+
+    def take(self, estimated_tokens: int, now: float) -> None:
+        self._inflight += 1
+        self._held_tokens += estimated_tokens
+        self._requests.add(1, now)
+
+    def settle(self, estimated_tokens: int, tokens: int, now: float) -> None:
+        self._inflight -= 1
+        self._held_tokens -= estimated_tokens
+        self._tokens.add(tokens, now)
+
+    def headers(self, key: Key, now: float) -> bytes:
+        """OpenAI's `x-ratelimit-*` lines, for the limits that the key has."""
+        lines = b""
+        if key.rpm:
+            lines += _REQUEST_HEADERS % _figures(self._requests, key.rpm, 0, now)
+        if key.tpm:
+            lines += _TOKEN_HEADERS % _figures(self._tokens, key.tpm, self._held_tokens, now)
+        return lines
+
+
+def _figures(window: Window, limit: int, held: int, now: float) -> tuple[int, int, int]:
+    return limit, max(0, int(limit - window.count(now)) - held), math.ceil(window.wait(0, now))

@@ -1,0 +1,38 @@
+"""A count over the last minute, in constant memory."""
+
+MINUTE = 60.0
+
+
+class Window:
+    """This minute's count, plus the part of the previous minute's that lies within the last 60 seconds."""
+
+    __slots__ = ("_current", "_minute", "_previous")
+
+    def __init__(self) -> None:
+        self._minute = 0.0
+        self._current = self._previous = 0
+
+    def add(self, amount: int, now: float) -> None:
+        self._roll(now)
+        self._current += amount
+
+    def count(self, now: float) -> float:
+        self._roll(now)
+        return self._current + self._previous * (1 - now % MINUTE / MINUTE)
+
+    def wait(self, target: float, now: float) -> float:
+        """Seconds until the count is down to `target`, which is not negative, if nothing is added."""
+        if self.count(now) <= target:
+            return 0.0
+        if self._current <= target:
+            minutes = 1 - (target - self._current) / self._previous
+        else:
+            minutes = 2 - target / self._current
+        return minutes * MINUTE - now % MINUTE
+
+    def _roll(self, now: float) -> None:
+        minute = now // MINUTE
+        if minute != self._minute:
+            self._previous = self._current if minute == self._minute + 1 else 0
+            self._current = 0
+            self._minute = minute

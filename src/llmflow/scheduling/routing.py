@@ -1,0 +1,63 @@
+"""Which upstreams may be used, and which of them gets a request."""
+
+import math
+from collections.abc import Container, Sequence
+from typing import Protocol, TypeVar
+
+STRIKES = 3
+
+
+class Health:
+    """An upstream's fitness. It starts healthy.
+
+    A failed connection sidelines it for `cooldown`, and so do server errors for three different requests
+    in a row: one request may be at fault itself. A good probe or a good answer brings it back.
+    """
+
+    __slots__ = ("_cooldown", "_probed_well", "_sidelined_until", "_strikes")
+
+    def __init__(self, cooldown: float) -> None:
+        self._cooldown = cooldown
+        self._probed_well = True
+        self._sidelined_until = -math.inf
+        self._strikes: set[int] = set()
+
+    def available(self, now: float) -> bool:
+        return self._probed_well and now >= self._sidelined_until
+
+    def probed(self, *, well: bool) -> None:
+        self._probed_well = well
+        if well:
+            self._sidelined_until = -math.inf
+
+    def answered(self) -> None:
+        self._sidelined_until = -math.inf
+        self._strikes.clear()
+
+    def unreachable(self, now: float) -> None:
+        self._sidelined_until = now + self._cooldown
+
+    def failed(self, fingerprint: int, now: float) -> None:
+        # Strikes outlive a good probe, so an engine that passes probes and fails requests is out at the next.
+        if len(self._strikes) < STRIKES:
+            self._strikes.add(fingerprint)
+        if len(self._strikes) == STRIKES:
+            self._sidelined_until = now + self._cooldown
+
+
+class Candidate(Protocol):
+    inflight: int
+    health: Health
+
+
+C = TypeVar("C", bound=Candidate)
+
+
+def least_in_flight(upstreams: Sequence[C], tried: Container[C], now: float) -> C | None:
+    """The least loaded untried upstream, the first on a tie. A sidelined one is better than none."""
+    best, best_load = None, (True, math.inf)
+    for upstream in upstreams:
+        load = (not upstream.health.available(now), upstream.inflight)
+        if load < best_load and upstream not in tried:
+            best, best_load = upstream, load
+    return best

@@ -1,0 +1,54 @@
+# Four nodes of eight GPUs, bought by two institutions: 26 GPUs by one and 6 by the other.
+# docs/configuration.md describes every attribute. After editing:
+#
+#   llmflow-gateway check-config -c gateway.hcl
+
+listen = "127.0.0.1:8080" # clients come through a TLS proxy on this host
+
+# Each secret is one line in a file of its own: openssl rand -hex 32 > /etc/llmflow/master.key
+master_key_file    = "/etc/llmflow/master.key"
+metrics_token_file = "/etc/llmflow/metrics.token"
+
+store {
+  kind = "sqlite"
+  path = "/var/lib/llmflow/gateway.db"
+}
+
+# A share is guaranteed in every pool. What its owner leaves idle, the other borrows.
+org "university" {
+  share = 26 / 32
+
+  team "linguistics" {}
+  team "robotics" {}
+}
+
+org "institute" {
+  share = 6 / 32
+
+  team "genomics" {}
+}
+
+# The requests that the four nodes run at once without preempting any; measure it on yours.
+# Of these 256 seats, the university has 208 and the institute 48.
+pool "cluster" {
+  capacity = 4 * 64
+}
+
+model "llama-3.3-70b" {
+  upstream_model = "meta-llama/Llama-3.3-70B-Instruct" # the name that vLLM serves
+  pool           = "cluster"
+  key_file       = "/etc/llmflow/vllm.key" # what vLLM was given as --api-key
+
+  # GPU-hours per million tokens.
+  cost {
+    input_per_mtok  = 0.02
+    output_per_mtok = 0.2
+    cached_per_mtok = 0.002
+  }
+
+  # Each node runs vLLM with --scheduling-policy priority, and only the gateway can reach it.
+  upstream "node1" { base_url = "http://node1.cluster.example:8000" }
+  upstream "node2" { base_url = "http://node2.cluster.example:8000" }
+  upstream "node3" { base_url = "http://node3.cluster.example:8000" }
+  upstream "node4" { base_url = "http://node4.cluster.example:8000" }
+}

@@ -1,0 +1,15 @@
+import click
+
+from llmflow.cli.config_file import config_option, load
+
+
+@click.command("check-config")
+@config_option
+def check_config(config: str) -> None:
+    """Check a configuration and every file that it names."""
+    loaded = load(config)
+    for warning in loaded.warnings:
+        click.echo(warning, err=True)
+    orgs, pools, models = loaded.settings.orgs, loaded.settings.pools, loaded.settings.models
+    teams = sum(len(org.teams) for org in orgs.values())
+    click.echo(f"ok: {len(orgs)} orgs, {teams} teams, {len(pools)} pools, {len(models)} models")

@@ -1,0 +1,130 @@
+"""The kinds of value that an attribute can take. A description is the wording of the reference."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, TypeAlias, get_args
+
+from llmflow.config import duration, files, network
+from llmflow.config.diagnostics import Invalid, did_you_mean, quoted
+from llmflow.config.files import FileKind
+from llmflow.config.hcl.tree import Value
+from llmflow.config.hcl.values import to_bool, to_number, to_string
+from llmflow.tenancy.names import NAME_RULE, is_name
+
+Kind: TypeAlias = "Scalar | File | ListOf | MapOf"
+
+
+@dataclass(frozen=True)
+class Scalar:
+    description: str
+    convert: Callable[[Value], object]  # raises `Invalid`
+
+
+@dataclass(frozen=True)
+class File:
+    """A path in the configuration, and what that file holds in the settings."""
+
+    description: str
+    convert: Callable[[bytes], object]
+    file_kind: FileKind = FileKind.SECRET
+
+
+@dataclass(frozen=True)
+class ListOf:
+    description: str
+    item: Kind
+    fewest: int = 0
+    most: int | None = None
+    collect: Callable[[list[Any]], object] = tuple
+
+
+@dataclass(frozen=True)
+class MapOf:
+    """An object, such as `{ a = 0.5 }`."""
+
+    description: str
+    key: Scalar
+    item: Kind
+
+
+def string(description: str, parse: Callable[[str], object]) -> Scalar:
+    return Scalar(description, lambda value: parse(to_string(value)))
+
+
+def number(lowest: int, highest: int) -> Scalar:
+    def convert(value: Value) -> Fraction:
+        if not lowest <= (exact := to_number(value)) <= highest:
+            raise Invalid(f"a number from {lowest} to {highest} is required")
+        return exact
+
+    return Scalar(f"number, {lowest} to {highest}", convert)
+
+
+def integer(lowest: int, highest: int) -> Scalar:
+    def convert(value: Value) -> int:
+        if (exact := to_number(value)).denominator != 1 or not lowest <= exact <= highest:
+            raise Invalid(f"a whole number from {lowest} to {highest} is required")
+        return int(exact)
+
+    return Scalar(f"integer, {lowest} to {highest}", convert)
+
+
+def one_of(literal: object) -> Scalar:
+    """One of the strings of a `Literal` type."""
+    choices = get_args(literal)
+    listed = ", ".join(f'"{choice}"' for choice in choices)
+
+    def parse(text: str) -> str:
+        if text not in choices:
+            raise Invalid(f"{quoted(text)} is not one of {listed}{did_you_mean(text, choices)}")
+        return text
+
+    return string(listed, parse)
+
+
+def _checked(description: str, accepts: Callable[[str], object], rule: str) -> Scalar:
+    def parse(text: str) -> str:
+        if not accepts(text):
+            raise Invalid(f"{quoted(text)} is not {rule}")
+        return text
+
+    return string(description, parse)
+
+
+def _text(text: str) -> str:
+    if not text or "\0" in text:
+        raise Invalid("the value cannot be empty or hold a NUL character")
+    return text
+
+
+def _is_model_name(text: str) -> bool:
+    return 1 <= len(text.encode()) <= 256 and not re.search("[\0\r\n]", text)
+
+
+BOOLEAN = Scalar("boolean", to_bool)
+DURATION = string("duration", duration.seconds)
+ANY_TEXT = string("text", str)
+TEXT = string("text", _text)
+PATH = string("path", _text)
+NAME = _checked("name", is_name, f"a name ({NAME_RULE})")
+MODEL_NAME = _checked("model name", _is_model_name, "a model name (1 to 256 bytes on one line)")
+HEADER_NAME = _checked(
+    "header name",
+    re.compile("[A-Za-z0-9_-]{1,64}").fullmatch,
+    "a header name (1 to 64 of A-Z, a-z, 0-9, '_' and '-')",
+)
+
+LISTEN_ADDRESS = string("host:port", network.listen_address)
+SERVER_ADDRESS = string("host:port", network.server_address)
+URL = string("URL", network.url)
+BASE_URL = string("URL", network.base_url)
+URL_PATH = string("URL path", network.url_path)
+MAIL_ADDRESS = string("mail address", network.mail_address)
+
+SECRET_FILE = File("secret file", files.secret)
+TOKEN_FILE = File("token file", files.bearer_token)
+SALT_KEY_FILE = File("secret file", files.salt_key)
+DSN_FILE = File("secret file", files.dsn)
+CERTIFICATE_FILE = File("PEM file", files.certificates, FileKind.CERTIFICATES)

@@ -1,0 +1,112 @@
+"""Addresses and URLs. No message repeats one, since it may hold credentials."""
+
+import ipaddress
+import re
+from urllib.parse import quote
+
+from llmflow.config.diagnostics import Invalid
+from llmflow.config.settings import Address
+
+_HOST_PORT = re.compile(r"(?P<host>\[[^\]]*\]|[^:\[\]]*)(?::(?P<port>[^:]*))?")
+_HOST_NAME = re.compile(r"(?:[A-Za-z0-9_-]{1,63}\.)*[A-Za-z0-9_-]{1,63}\.?")
+_MAX_HOST = 254
+_URL = re.compile(r"(?P<scheme>https?)://(?P<authority>[^/]*)(?P<path>.*)", re.ASCII | re.IGNORECASE)
+_MAILBOX = r"[A-Za-z0-9.!#$%&'*+/=?^_`{|}~-]+@[A-Za-z0-9.-]+"
+_MAIL_ADDRESS = re.compile(rf"{_MAILBOX}|[^<>@]*<{_MAILBOX}>")
+
+
+def listen_address(text: str) -> Address:
+    """Without a host it means every interface, and port 0 means any free one."""
+    host, port = _split(text)
+    if not port:
+        raise Invalid('host:port is required, such as "127.0.0.1:8080"')
+    return Address(_host(host) if host else "", _port(port, lowest=0))
+
+
+def server_address(text: str) -> Address:
+    host, port = _split(text)
+    if not port:
+        raise Invalid('host:port is required, such as "mail.example.org:587"')
+    return Address(_host(host), _port(port, lowest=1))
+
+
+def url(text: str) -> str:
+    """An http(s) URL, in ASCII."""
+    if " " in text or not text.isprintable():
+        raise Invalid("a URL cannot hold white space or control characters")
+    if not (match := _URL.fullmatch(text)):
+        raise Invalid("the URL must start with http:// or https://")
+    if "@" in match["authority"]:
+        raise Invalid("the URL cannot hold credentials; secrets go in files")
+    if "?" in text or "#" in text:
+        raise Invalid("the URL cannot have a query or a fragment")
+    host, port = _split(match["authority"])
+    authority = f"[{_host(host)}]" if host.startswith("[") else _host(host)
+    if port:
+        authority += f":{_port(port, lowest=1)}"
+    return f"{match['scheme'].lower()}://{authority}{_escaped(match['path'])}"
+
+
+def base_url(text: str) -> str:
+    return url(text).rstrip("/")
+
+
+def url_path(text: str) -> str:
+    if not text.startswith("/") or re.search("[?# ]", text) or not text.isprintable():
+        raise Invalid('the path must start with "/" and hold no "?", "#" or white space')
+    return _escaped(text)
+
+
+def mail_address(text: str) -> str:
+    if not (text.isprintable() and _MAIL_ADDRESS.fullmatch(text)):
+        raise Invalid('one mail address is required, such as "ops@example.org" or "Ops <ops@example.org>"')
+    return text
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def _split(text: str) -> tuple[str, str | None]:
+    if "/" in text:
+        raise Invalid("host:port is required, without a scheme or a path")
+    if not (match := _HOST_PORT.fullmatch(text)):
+        raise Invalid('host:port is required; an IPv6 address goes in brackets, as in "[::1]:8080"')
+    return match["host"], match["port"]
+
+
+def _host(text: str) -> str:
+    """In ASCII, without brackets."""
+    try:
+        if text.startswith("[") and text.isascii():
+            return str(ipaddress.IPv6Address(text[1:-1]))
+        if re.fullmatch("[0-9.]+", text):
+            return str(ipaddress.IPv4Address(text))
+        if len(text) <= _MAX_HOST and _HOST_NAME.fullmatch(name := _punycode(text)):
+            return name
+    except ValueError:
+        pass
+    raise Invalid("the host must be a host name or an IP address")
+
+
+def _punycode(text: str) -> str:
+    name = text.encode("idna")
+    if not text.isascii() and name.decode("idna").lower() != text.lower():
+        # Python turns "ß" into "ss": another host, which would be sent our key.
+        raise Invalid("write this host name in ASCII (xn--...)")
+    return name.decode()
+
+
+def _port(text: str, lowest: int) -> int:
+    if not (re.fullmatch("[0-9]{1,5}", text) and lowest <= int(text) <= 65535):
+        raise Invalid(f"the port must be a number from {lowest} to 65535")
+    return int(text)
+
+
+def _escaped(path: str) -> str:
+    if re.search("%(?![0-9A-Fa-f]{2})", path):
+        raise Invalid('a "%" in the path must be followed by two hexadecimal digits')
+    return quote(path, safe="/%:@!$&'()*+,;=")

@@ -1,0 +1,159 @@
+"""Every block and attribute of the configuration.
+
+A new attribute takes a line here, a field with its default in `settings.py`, and a row in
+docs/configuration.md, which a test compares with both.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from llmflow.config import kinds
+from llmflow.config.kinds import BOOLEAN, DURATION, TOKEN_FILE, Kind, ListOf, Scalar, integer, number, one_of
+from llmflow.config.settings import CacheIsolation, ModelClass, StoreKind
+
+
+@dataclass(frozen=True)
+class Attribute:
+    kind: Kind
+    required: bool = False
+    setting: str | None = None  # the field that it fills, where the name differs
+    only_with: tuple[str, str] | None = None  # an earlier attribute and its value; else it is ignored
+
+
+@dataclass(frozen=True)
+class Schema:
+    """A block. One with a label may be repeated, under different labels."""
+
+    attributes: Mapping[str, Attribute] = field(default_factory=dict)
+    blocks: Mapping[str, "Schema"] = field(default_factory=dict)
+    label: Scalar | None = None
+    required: bool = False
+
+
+_STORE = Schema(
+    {
+        "kind": Attribute(one_of(StoreKind)),
+        "path": Attribute(kinds.PATH, required=True, only_with=("kind", "sqlite")),
+        "dsn_file": Attribute(kinds.DSN_FILE, required=True, setting="dsn", only_with=("kind", "postgres")),
+        "fail_closed": Attribute(BOOLEAN),
+        "queue_size": Attribute(integer(1, 10_000_000)),
+        "batch_size": Attribute(integer(1, 100_000)),
+    }
+)
+
+_LIMITS = Schema(
+    {
+        "max_body_bytes": Attribute(integer(1, 2**30)),
+        "max_header_bytes": Attribute(integer(1024, 2**20)),
+        "max_response_bytes": Attribute(integer(1, 2**32)),
+        "max_sequences": Attribute(integer(1, 2**20)),
+        "read_header_timeout": Attribute(DURATION),
+        "read_timeout": Attribute(DURATION),
+        "write_timeout": Attribute(DURATION),
+        "idle_timeout": Attribute(DURATION),
+        "upstream_header_timeout": Attribute(DURATION),
+        "max_request_duration": Attribute(DURATION),
+    }
+)
+
+_FAIRSHARE = Schema({"half_life": Attribute(DURATION)})
+
+_HEALTH = Schema(
+    {
+        "interval": Attribute(DURATION),
+        "timeout": Attribute(DURATION),
+        "cooldown": Attribute(DURATION),
+        "path": Attribute(kinds.URL_PATH),
+    }
+)
+
+_TAGS = Schema(
+    {
+        "header": Attribute(kinds.HEADER_NAME, required=True),
+        "allowed": Attribute(ListOf("1 to 1000 names", kinds.NAME, 1, 1000, frozenset), required=True),
+    }
+)
+
+_SMTP = Schema(
+    {
+        "server": Attribute(kinds.SERVER_ADDRESS, required=True),
+        "from": Attribute(kinds.MAIL_ADDRESS, required=True, setting="sender"),
+        "to": Attribute(ListOf("mail addresses", kinds.MAIL_ADDRESS, 1), required=True, setting="recipients"),
+        "username": Attribute(kinds.TEXT),
+        "password_file": Attribute(kinds.SECRET_FILE, setting="password"),
+    }
+)
+
+_ALERTS = Schema(
+    {
+        "webhook_url": Attribute(kinds.URL),
+        "webhook_token_file": Attribute(TOKEN_FILE, setting="webhook_token"),
+    },
+    {"smtp": _SMTP},
+)
+
+_ORG = Schema(
+    {"share": Attribute(number(0, 1), required=True)},
+    {"team": Schema(label=kinds.NAME)},
+    label=kinds.NAME,
+)
+
+_POOL = Schema({"capacity": Attribute(integer(1, 2**20), required=True)}, label=kinds.NAME)
+
+_PRICE = number(0, 1_000_000)
+_COST = Schema(
+    {
+        "input_per_mtok": Attribute(_PRICE, setting="input"),
+        "output_per_mtok": Attribute(_PRICE, setting="output"),
+        "cached_per_mtok": Attribute(_PRICE, setting="cached"),
+    }
+)
+
+_UPSTREAM = Schema(
+    {
+        "base_url": Attribute(kinds.BASE_URL, required=True),
+        "key_file": Attribute(TOKEN_FILE, setting="key"),
+        "ca_file": Attribute(kinds.CERTIFICATE_FILE, setting="ca_pem"),
+    },
+    label=kinds.ANY_TEXT,
+    required=True,
+)
+
+_MODEL = Schema(
+    {
+        "upstream_model": Attribute(kinds.TEXT),
+        "pool": Attribute(kinds.NAME),
+        "class": Attribute(one_of(ModelClass), setting="model_class"),
+        "key_file": Attribute(TOKEN_FILE, setting="key"),
+    },
+    {"cost": _COST, "upstream": _UPSTREAM},
+    label=kinds.MODEL_NAME,
+    required=True,
+)
+
+GATEWAY = Schema(
+    {
+        "listen": Attribute(kinds.LISTEN_ADDRESS),
+        "master_key_file": Attribute(TOKEN_FILE, required=True, setting="master_key"),
+        "metrics_token_file": Attribute(TOKEN_FILE, setting="metrics_token"),
+        "retries": Attribute(integer(0, 10)),
+        "budget_refresh": Attribute(DURATION),
+        "key_cache_ttl": Attribute(DURATION),
+        "shutdown_grace": Attribute(DURATION),
+        "expose_overhead_header": Attribute(BOOLEAN),
+        "auth_failures_per_minute": Attribute(integer(0, 1_000_000)),
+        "cache_isolation": Attribute(one_of(CacheIsolation)),
+        "cache_salt_key_file": Attribute(kinds.SALT_KEY_FILE, setting="cache_salt_key"),
+    },
+    {
+        "store": _STORE,
+        "limits": _LIMITS,
+        "fairshare": _FAIRSHARE,
+        "health": _HEALTH,
+        "tags": _TAGS,
+        "alerts": _ALERTS,
+        "org": _ORG,
+        "pool": _POOL,
+        "model": _MODEL,
+    },
+)

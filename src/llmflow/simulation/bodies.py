@@ -18,7 +18,7 @@ _MAX_N = 16_384
 
 class Body(msgspec.Struct, kw_only=True):
     model: str | None = None
-    priority: int = 0
+    priority: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)] = 0
     request_id: str | None = None
     cache_salt: str | None = None
 
@@ -58,6 +58,8 @@ class GenerationBody(Body, kw_only=True):
         field, limit = self.output_limit()
         if limit is not None and limit < 1:
             raise bad_value(f"{field} is {limit}, and the least is 1.", "max_tokens")
+        if limit is not None and self.min_tokens > limit:
+            raise bad_value(f"min_tokens is {self.min_tokens}, above the limit of {limit}.")
         if self.stream_options is not None and not self.stream:
             raise bad_value("stream_options needs stream to be true.", "stream_options")
         if not 1 <= self.copies <= _MAX_N:

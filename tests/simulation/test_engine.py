@@ -1,0 +1,240 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from llmflow.simulation.engine import Engine, Gauges, Sequence
+from llmflow.simulation.kv_cache import name_blocks
+from llmflow.simulation.settings import EngineSettings
+
+BLOCK = 4
+
+
+def make_engine(blocks=100, **settings):
+    return Engine(
+        EngineSettings(block_size=BLOCK, kv_blocks=blocks, max_model_len=blocks * BLOCK, **settings)
+    )
+
+
+def add(engine, prompt, output, priority=0):
+    """`prompt` is a length, or text with a token a letter, which the prefix cache can then match."""
+    if isinstance(prompt, int):
+        sequence = Sequence(prompt, output, priority)
+    else:
+        sequence = Sequence(len(prompt), output, priority, name_blocks(prompt, BLOCK))
+    engine.add(sequence)
+    return sequence
+
+
+def step(engine, count=1):
+    for _ in range(count):
+        engine.begin_step()
+        result = engine.end_step()
+    return result
+
+
+def drain(engine):
+    """The sequences in the order that they finish."""
+    finished = []
+    for _ in range(10_000):
+        if not engine.busy:
+            return finished
+        finished += step(engine).finished
+    raise AssertionError("the engine is stuck")
+
+
+def cached_tokens(engine, prompt):
+    sequence = add(engine, prompt, 1)
+    drain(engine)
+    return sequence.cached_tokens
+
+
+def test_the_step_that_computes_a_prompt_gives_the_first_token():
+    engine = make_engine()
+    sequence = add(engine, 10, 2)
+
+    assert step(engine) == ([sequence], [sequence], [])
+    assert engine.gauges == Gauges(running=1, waiting=0, kv_usage=pytest.approx(0.03))
+    assert step(engine) == ([sequence], [], [sequence])
+    assert (engine.counters.prompt_tokens, engine.counters.generation_tokens) == (10, 2)
+    assert engine.gauges == Gauges(0, 0, 0.0)
+
+
+def test_an_embedding_ends_with_its_prompt():
+    engine = make_engine()
+    sequence = add(engine, 10, 0)
+
+    assert step(engine).finished == [sequence]
+    assert (engine.counters.prompt_tokens, engine.counters.generation_tokens) == (10, 0)
+
+
+@pytest.mark.parametrize(("policy", "order"), [("priority", [2, 1, 3, 0]), ("fcfs", [0, 1, 2, 3])])
+def test_the_order_of_admission(policy, order):
+    engine = make_engine(slots=1, policy=policy)
+    sequences = [add(engine, 1, 1, priority) for priority in (50, 10, -1, 10)]
+    assert engine.waiting == drain(engine) == [sequences[index] for index in order]
+
+
+def test_a_waiting_sequence_never_displaces_a_running_one():
+    engine = make_engine(slots=1)
+    borrower = add(engine, 1, 20, priority=50)
+    step(engine)
+    owner = add(engine, 1, 1, priority=0)
+
+    assert drain(engine) == [borrower, owner]
+    assert engine.counters.preemptions == 0
+
+
+def test_a_prompt_that_does_not_fit_blocks_one_that_would():
+    engine = make_engine(blocks=10)
+    running = add(engine, 20, 4, priority=50)
+    step(engine)
+    large, small = add(engine, 24, 1, priority=0), add(engine, 1, 1, priority=50)
+
+    step(engine, 2)
+    assert (engine.running, engine.waiting) == ([running], [large, small])
+    assert drain(engine) == [running, large, small]
+
+
+@pytest.mark.parametrize(
+    ("policy", "priorities", "victim"),
+    [("priority", (50, 0, 10), 0), ("priority", (10, 10, 0), 1), ("fcfs", (50, 10, 0), 2)],
+)
+def test_the_worst_rank_is_preempted_when_a_running_sequence_needs_a_block(policy, priorities, victim):
+    engine = make_engine(blocks=5, policy=policy)
+    sequences = []
+    for prompt, priority in zip((2, 3, 4), priorities, strict=True):
+        sequences.append(add(engine, prompt, 4, priority))
+    step(engine, 4)
+
+    assert engine.waiting == [sequences[victim]]
+    assert sequences[victim].generated == 3
+    assert drain(engine)[-1] is sequences[victim]
+    counters = engine.counters
+    assert (counters.preemptions, counters.prompt_tokens, counters.generation_tokens) == (1, 9, 12)
+
+
+def test_a_step_that_preempts_admits_nothing():
+    engine = make_engine(blocks=4)
+    first, victim = add(engine, 4, 5), add(engine, 11, 5, priority=50)
+    step(engine)
+    newcomer = add(engine, 1, 5)
+
+    step(engine)
+    assert (engine.running, engine.waiting) == ([first], [newcomer, victim])
+
+
+def test_a_preempted_sequence_resumes_from_the_blocks_that_are_left():
+    engine = make_engine(step_seconds=0, token_seconds=1)
+    sequence = add(engine, "abcdefgh", 20)
+    step(engine, 6)
+    engine.preempt(sequence)
+
+    assert engine.begin_step() == 2  # of its 14 tokens, three whole blocks are still there
+    assert (sequence.cached_tokens, engine.counters.prefix_hits) == (0, 0)
+
+
+def test_a_long_prompt_is_computed_in_chunks_while_others_decode():
+    engine = make_engine(slots=3, step_tokens=10, step_seconds=0.5, token_seconds=0.25)
+    decoding = add(engine, 1, 50)
+    step(engine)
+    long, behind = add(engine, 20, 5), add(engine, 1, 5)
+
+    for _ in range(2):
+        assert engine.begin_step() == 0.5 + 10 * 0.25
+        assert engine.end_step().advanced == [decoding]
+        assert (engine.running, engine.waiting) == ([decoding, long], [behind])
+    assert engine.begin_step() == 0.5 + (1 + 2 + 1) * 0.25
+    assert engine.end_step().started == [long, behind]
+
+
+def test_the_gauges_miss_what_arrives_during_a_step():
+    engine = make_engine(slots=1)
+    add(engine, 1, 10)
+    engine.begin_step()
+    add(engine, 1, 10)
+    engine.end_step()
+
+    assert engine.gauges.waiting == 0
+    step(engine)
+    assert engine.gauges.waiting == 1
+
+
+def test_abort_during_a_step_gives_no_token_and_frees_the_slot():
+    engine = make_engine(slots=1)
+    running, waiting, last = (add(engine, 5, 5) for _ in range(3))
+    engine.begin_step()
+    engine.abort(running)
+    engine.abort(waiting)
+
+    assert engine.end_step() == ([], [], [])
+    assert drain(engine) == [last]
+    assert engine.counters.prompt_tokens == 5
+
+
+def test_sequences_with_one_prompt_share_its_blocks():
+    engine = make_engine()
+    first, second = add(engine, "abcdefghi", 5), add(engine, "abcdefghi", 5)
+    step(engine)
+
+    assert (first.cached_tokens, second.cached_tokens) == (0, 8)
+    assert engine.gauges.kv_usage == pytest.approx(0.04)
+
+
+def test_the_cache_forgets_the_least_recent_prompt_from_its_end():
+    engine = make_engine(blocks=5)
+    for prompt in ("abcdefgh.", "ABCDEFGH.", "12345"):
+        assert cached_tokens(engine, prompt) == 0
+
+    assert cached_tokens(engine, "ABCDEFGH.") == 8
+    assert cached_tokens(engine, "abcdefgh.") == 4
+
+
+def test_a_prompt_cut_short_leaves_only_what_was_computed():
+    engine = make_engine(slots=1, step_tokens=6)
+    cut = add(engine, "abcdefghijklm", 1)
+    step(engine)
+    engine.abort(cut)
+    assert cached_tokens(engine, "abcdefghijklm") == 4
+
+
+def test_what_could_never_run_is_refused():
+    with pytest.raises(ValueError, match="at most 8 tokens"):
+        add(make_engine(blocks=2), 5, 4)
+    with pytest.raises(ValueError, match="does not fit in the KV cache"):
+        EngineSettings(kv_blocks=1)
+    with pytest.raises(ValueError, match="slots must be between 1 and"):
+        EngineSettings(slots=0)
+
+
+PROMPTS = st.integers(1, 16) | st.builds(str.__mul__, st.sampled_from(["a", "b", "aaab"]), st.integers(1, 4))
+ACTIONS = st.one_of(
+    st.tuples(st.just("add"), PROMPTS, st.integers(0, 16), st.integers(0, 2)),
+    st.tuples(st.sampled_from(["abort", "preempt"]), st.integers(0, 9)),
+)
+
+
+@given(st.lists(st.lists(ACTIONS, max_size=3), max_size=40))
+def test_any_history_ends_with_every_answer_whole_and_every_block_free(history):
+    engine = make_engine(blocks=8, slots=4, step_tokens=7)
+    added, aborted, finished = [], set(), []
+    for actions in history:
+        engine.begin_step()
+        for action, *values in actions:
+            if action == "add":
+                added.append(add(engine, *values))
+            elif engine.running:
+                sequence = engine.running[values[0] % len(engine.running)]
+                getattr(engine, action)(sequence)
+                if action == "abort":
+                    aborted.add(sequence)
+        finished += engine.end_step().finished
+        assert engine.gauges.running <= 4
+        assert 0 <= engine.gauges.kv_usage <= 1
+    finished += drain(engine)
+
+    assert len(finished) == len(added) - len(aborted)
+    assert all(sequence.length == sequence.final_length for sequence in finished)
+    assert engine.counters.generation_tokens == sum(sequence.generated for sequence in added)
+    whole_cache = add(engine, 31, 1)
+    assert drain(engine) == [whole_cache]
+    assert engine.gauges == Gauges(0, 0, 0.0)

@@ -1,0 +1,120 @@
+"""Starts real vLLM servers from the environment that scripts/test-vllm installs.
+
+That script reads the names of the weights from here, so only the standard library may be imported.
+"""
+
+import ctypes
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+CHAT_WEIGHTS = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EMBEDDING_WEIGHTS = "sentence-transformers/all-MiniLM-L6-v2"
+
+KEY = "test-key"
+SLOTS = 4
+START_SECONDS = 600  # mostly imports: under a minute on an idle machine
+
+PYTHON = Path(__file__).parents[2] / ".venv-vllm/bin/python"
+
+COMMON_FLAGS = (
+    f"--host 127.0.0.1 --api-key {KEY} --dtype float32 --enforce-eager --max-num-seqs {SLOTS}"
+    " --scheduling-policy priority"
+)
+# The CPU's default block of 128 tokens would hide the prefix cache from short prompts.
+CHAT_FLAGS = (
+    f"--model {CHAT_WEIGHTS} --served-model-name smol --max-model-len 2048 --block-size 32"
+    " --kv-cache-memory-bytes 512M --enable-prompt-tokens-details"
+)
+EMBEDDING_FLAGS = (
+    f"--model {EMBEDDING_WEIGHTS} --served-model-name minilm --runner pooling --kv-cache-memory-bytes 64M"
+)
+
+ENVIRONMENT = {
+    # Talk to nothing outside this machine.
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    # One thread, which leaves the other cores to the gateway and its clients.
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+    # Start sooner: no separate worker process, and bytecode kept between runs.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "PYTHONDONTWRITEBYTECODE": "",
+}
+
+
+class VllmProcess:
+    """Starts when it is made, so that several can start side by side."""
+
+    def __init__(self, flags, log):
+        if not PYTHON.exists():
+            raise RuntimeError("vLLM is not installed: run scripts/test-vllm")
+        port = _free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        self.log = log
+        # `vllm serve` looks for a distribution named vllm, which the CPU build is not.
+        command = [PYTHON, "-m", "vllm.entrypoints.launchers.api_server.entry", "--port", str(port)]
+        with log.open("wb") as output:
+            self._process = subprocess.Popen(
+                [*command, *COMMON_FLAGS.split(), *flags.split()],
+                env=os.environ | ENVIRONMENT,
+                cwd=log.parent,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+                preexec_fn=_end_with_parent,
+            )
+
+    def wait_until_ready(self):
+        deadline = time.monotonic() + START_SECONDS
+        while self._process.poll() is None and time.monotonic() < deadline:
+            with suppress(OSError):
+                _get(f"{self.url}/health")
+                return
+            time.sleep(0.25)
+        raise RuntimeError(f"vLLM did not start. The end of {self.log}:\n{self.log_tail()}")
+
+    def log_tail(self):
+        lines = self.log.read_text(errors="replace").splitlines()
+        return "\n".join([line for line in lines if "GET /metrics" not in line][-40:])
+
+    def stop(self):
+        """End the server and its engine process. After SIGTERM alone it may wait on a stream for ever."""
+        self._process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(10)
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+
+def served_model(url, key):
+    return json.loads(_get(f"{url}/v1/models", key))["data"][0]["id"]
+
+
+def _get(url, key=None):
+    request = urllib.request.Request(url, headers={"Authorization": f"Bearer {key}"} if key else {})
+    without_proxies = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with without_proxies.open(request, timeout=10) as response:
+        return response.read()
+
+
+def _end_with_parent():
+    """A test run that is killed gets no chance to stop its servers."""
+    set_parent_death_signal = 1  # PR_SET_PDEATHSIG
+    ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGTERM)
+
+
+def _free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from dataclasses import replace
 
+from llmflow.config.diagnostics import MAX_ERRORS
 from llmflow.config.files import NOT_UTF8
 from llmflow.config.hcl.tokens import ESCAPE_HINT, MAX_DEPTH, BadSyntax, Embedded, Token, too_deep
 
@@ -18,6 +19,7 @@ _TOKEN = re.compile(
     | (?P<string>      " )
     | (?P<heredoc>     <<(?P<flush>-?) (?P<marker>[^\W\d][\w-]*) [ \t]*\n )
     | (?P<punctuation> [=!<>]= | => | && | \|\| | :: | ~\} | [-+*/%<>=!?:.,()\[\]{}] )
+    | (?P<fence>       ``` )
     | (?P<misquoted>   ['`\u2018-\u201f«»] [^\n"'`\u2018-\u201f«»]* ["'`\u2018-\u201f«»]? )
     | (?P<stray>       . )
     """,
@@ -34,17 +36,21 @@ _ESCAPES = {r"\n": "\n", r"\r": "\r", r"\t": "\t", r"\"": '"', "\\\\": "\\"}
 
 
 class Unterminated(BadSyntax):
-    """A comment or heredoc that takes the rest of the file with it."""
+    """An error, such as a comment left open, that takes the rest of the file with it."""
 
 
 def tokenize(text: str) -> list[Token]:
     lexer = _Lexer(text, 0, len(text))
     tokens: list[Token] = []
+    errors = 0
     while not tokens or tokens[-1].kind != "end":
         try:
             tokens.append(lexer.token(0))
         except BadSyntax as error:
             tokens.append(Token("error", error.at, error=error.with_traceback(None)))
+            if (errors := errors + 1) > MAX_ERRORS:
+                last = Unterminated(error.at, "Too many errors", "the rest of the file was not read")
+                tokens += [Token("error", last.at, error=last), Token("end", len(text))]
     return tokens
 
 
@@ -72,6 +78,8 @@ class _Lexer:
             case "comment":
                 self._at = self._end
                 raise Unterminated(at, "Unterminated comment", 'no "*/" closes it')
+            case "fence":
+                raise BadSyntax(at, "Markdown code fence", "remove this line")
             case "misquoted":
                 raise BadSyntax(at, "Invalid quotation mark", 'strings take straight double quotes (")')
         self._check_encoding(match)

@@ -5,6 +5,7 @@ import sys
 import click
 
 from llmflow.cli.check_config import check_config
+from llmflow.cli.demo import demo
 from llmflow.cli.export import export
 from llmflow.cli.serve import serve
 from llmflow.cli.version import version
@@ -12,7 +13,7 @@ from llmflow.errors import OperatorError
 
 
 @click.group(
-    commands=[check_config, export, serve, version],
+    commands=[check_config, demo, export, serve, version],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 def cli() -> None:

@@ -75,7 +75,10 @@ def demo(
         process.raise_file_limit()
         await run(options, stop)
 
-    uvloop.run(main())
+    try:
+        uvloop.run(main())
+    except OSError as error:  # the terminal has closed, or the disk is full
+        raise OperatorError(f"the demo cannot go on: {error}") from None
 
 
 def _checked(option: str, read: Callable[[str], T], text: str) -> T:

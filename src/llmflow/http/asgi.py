@@ -1,6 +1,7 @@
 """Runs an ASGI application on our server, for everything that is not inference."""
 
-from collections.abc import Awaitable, Callable, MutableMapping
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from typing import Any
 
 from llmflow.http.exchange import Exchange
@@ -11,6 +12,8 @@ Application = Callable[
     [Message, Callable[[], Awaitable[Message]], Callable[[Message], Awaitable[None]]], Awaitable[None]
 ]
 
+_FRAMING = (b"content-length", b"transfer-encoding")  # the exchange adds its own
+
 
 def asgi_handler(application: Application, max_body_bytes: int) -> Handler:
     """The body is read when the application asks for it, and the answer is sent when it is whole."""
@@ -18,8 +21,15 @@ def asgi_handler(application: Application, max_body_bytes: int) -> Handler:
     async def handle(exchange: Exchange) -> None:
         head: Message = {}
         parts: list[bytes] = []
+        received = False
+        answered = asyncio.Event()
 
         async def receive() -> Message:
+            nonlocal received
+            if received:  # the application is listening for the end
+                await answered.wait()
+                return {"type": "http.disconnect"}
+            received = True
             return {"type": "http.request", "body": await exchange.read(max_body_bytes), "more_body": False}
 
         async def send(message: Message) -> None:
@@ -27,14 +37,20 @@ def asgi_handler(application: Application, max_body_bytes: int) -> Handler:
                 head.update(message)
             else:
                 parts.append(message.get("body", b""))
+                if not message.get("more_body"):
+                    answered.set()
 
         await application(_scope(exchange), receive, send)
-        headers = b"".join(
-            b"%b: %b\r\n" % (name, value) for name, value in head["headers"] if name != b"content-length"
-        )
-        exchange.respond(head["status"], headers, b"".join(parts))
+        exchange.respond(head["status"], _header_lines(head.get("headers", ())), b"".join(parts))
 
     return handle
+
+
+def _header_lines(headers: Iterable[tuple[bytes, bytes]]) -> bytes:
+    lines = [b"%b: %b" % (name, value) for name, value in headers if name.lower() not in _FRAMING]
+    if any(b"\r" in line or b"\n" in line for line in lines):
+        raise ValueError("a response header holds a line break")
+    return b"".join(line + b"\r\n" for line in lines)
 
 
 def _scope(exchange: Exchange) -> Message:

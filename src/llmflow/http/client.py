@@ -5,7 +5,6 @@ It follows no redirect and reads no proxy from the environment.
 
 import asyncio
 import ssl
-from collections import deque
 from typing import Protocol, cast
 from urllib.parse import urlsplit
 
@@ -37,7 +36,10 @@ class StaleConnection(ConnectionFailed):
 
 
 class Receiver(Protocol):
-    """Gets `on_head`, any number of `on_body`, and then `on_end`; or `on_error` at any point."""
+    """Gets `on_head`, any number of `on_body`, and then `on_end`; or `on_error` at any point.
+
+    What it raises in one of the first three comes back to it in `on_error`.
+    """
 
     def on_head(self, status: int, headers: dict[bytes, bytes]) -> None: ...
     def on_body(self, data: bytes) -> None: ...
@@ -56,7 +58,8 @@ class Origin:
         self._prefix = url.path.encode()
         self._host_header = url.netloc.encode()
         self._tls = ssl.create_default_context(cadata=ca_pem) if url.scheme == "https" else None
-        self._idle: deque[ClientConnection] = deque()
+        self._idle: dict[ClientConnection, None] = {}  # a stack that any member can leave in constant time
+        self._closed = False
         host = f"[{self._host}]" if ":" in self._host else self._host
         self.address = f"{url.scheme}://{host}:{self._port}"
 
@@ -65,7 +68,7 @@ class Origin:
         return b"%b %b%b HTTP/1.1\r\nHost: %b\r\n" % (method, self._prefix, path, self._host_header)
 
     def idle_connection(self) -> "ClientConnection | None":
-        return self._idle.pop() if self._idle else None
+        return self._idle.popitem()[0] if self._idle else None
 
     async def connect(self) -> "ClientConnection":
         loop = asyncio.get_running_loop()
@@ -83,15 +86,19 @@ class Origin:
             raise ConnectionFailed("cannot connect") from error
 
     def keep(self, connection: "ClientConnection") -> None:
-        self._idle.append(connection)
+        if self._closed:
+            connection.close()
+        else:
+            self._idle[connection] = None
 
     def forget(self, connection: "ClientConnection") -> None:
-        if connection in self._idle:
-            self._idle.remove(connection)
+        self._idle.pop(connection, None)
 
     def close(self) -> None:
-        while self._idle:
-            self._idle.pop().close()
+        """Close the idle connections, and the others as their answers end."""
+        self._closed = True
+        while connection := self.idle_connection():
+            connection.close()
 
 
 class ClientConnection(asyncio.Protocol):
@@ -115,13 +122,14 @@ class ClientConnection(asyncio.Protocol):
         self._receiver = receiver
         self._busy = True
         self._heard = False
+        self._bytes_without_progress = 0
         if self._transport.is_closing():
             self._fail(self._closed_early())
         else:
             self._transport.write(b"%bContent-Length: %d\r\n\r\n%b" % (head, len(body), body))
 
     def pause(self) -> None:
-        if self._receiver is not None and not self._paused:
+        if self._receiver is not None and not self._paused and not self._transport.is_closing():
             self._paused = True
             self._transport.pause_reading()
 
@@ -133,15 +141,14 @@ class ClientConnection(asyncio.Protocol):
     def let_go(self) -> None:
         """The receiver has all that it wants. The connection is kept if the answer ends promptly."""
         self._receiver = None
-        self.resume()
-        self._alarm.set(self._origin.clock.monotonic() + IDLE_SECONDS, self.close)
+        if not self._transport.is_closing():
+            self.resume()
+            self._alarm.set(self._origin.clock.monotonic() + IDLE_SECONDS, self.close)
 
     def close(self) -> None:
         """Drop the connection at once, which is what makes vLLM stop working on its request."""
         self._receiver = None
-        if not self._busy:
-            self._origin.forget(self)
-        self._busy = True  # never to be handed out again
+        self._origin.forget(self)
         self._transport.abort()
 
     # The transport's callbacks
@@ -157,16 +164,19 @@ class ClientConnection(asyncio.Protocol):
         except httptools.HttpParserCallbackError as error:
             self._fail(cast(Exception, error.__context__))
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self._fail(TransportError("the answer is not valid HTTP"))
+            self._fail(_not_http())
         if self._bytes_without_progress > MAX_HEAD_BYTES:
-            self._fail(TransportError("the answer's headers are too large"))
+            self._fail(_head_too_large())
+
+    def eof_received(self) -> None:
+        self._transport.abort()  # a close would wait for the server to take the rest of the request
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._alarm.close()
         framed = b"content-length" in self._headers or b"transfer-encoding" in self._headers
         if self._receiver is not None and self._in_body and not framed and exc is None:
-            self._receiver.on_end()  # an answer without framing ends with its connection
-            self._receiver = None
+            receiver, self._receiver = self._receiver, None
+            _end(receiver)  # an answer without framing ends with its connection
         self._fail(self._closed_early())
         del self._parser  # it refers back to us
 
@@ -179,10 +189,15 @@ class ClientConnection(asyncio.Protocol):
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if not self._in_body:
-            self._headers[name.lower()] = value
+            self._headers[name.lower()] = value.rstrip()
 
     def on_headers_complete(self) -> None:
         status = self._parser.get_status_code()
+        if not 100 <= status <= 599:
+            raise _not_http()
+        # A read with much of the body in it is no reason to refuse, so then the headers are measured.
+        if self._bytes_without_progress > MAX_HEAD_BYTES and _size(self._headers) > MAX_HEAD_BYTES:
+            raise _head_too_large()
         if status >= 200:  # an interim answer is passed over
             self._in_body = True
             self._bytes_without_progress = 0
@@ -209,7 +224,7 @@ class ClientConnection(asyncio.Protocol):
         else:
             self.close()
         if receiver is not None:
-            receiver.on_end()
+            _end(receiver)
 
     def _closed_early(self) -> TransportError:
         if self._heard:
@@ -222,3 +237,22 @@ class ClientConnection(asyncio.Protocol):
         self.close()
         if receiver is not None:
             receiver.on_error(error)
+
+
+def _end(receiver: Receiver) -> None:
+    try:
+        receiver.on_end()
+    except Exception as error:
+        receiver.on_error(error)
+
+
+def _size(headers: dict[bytes, bytes]) -> int:
+    return sum(len(name) + len(value) + 4 for name, value in headers.items())
+
+
+def _not_http() -> TransportError:
+    return TransportError("the answer is not valid HTTP")
+
+
+def _head_too_large() -> TransportError:
+    return TransportError("the answer's headers are too large")

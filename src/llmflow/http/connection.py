@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, cast
 
 from llmflow.clock import Alarm
@@ -15,10 +14,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# What is read ahead of the handler: bodies that it has not asked for, and pipelined requests. Past
-# either, the socket is not read until the handler catches up. Nothing is refused.
+# What is read ahead of the handler: a body that it has not asked for, and pipelined requests. Past this,
+# the socket is not read until the handler catches up. Nothing is refused.
 READ_AHEAD_BYTES = 256 << 10
-READ_AHEAD_REQUESTS = 16
 
 
 class Connection(asyncio.Protocol):
@@ -37,7 +35,9 @@ class Connection(asyncio.Protocol):
         self._exchange: Exchange | None = None
         self._task: asyncio.Task[None] | None = None
         self._body_waiter: asyncio.Future[None] | None = None
+        self._body_limit = 0
         self._producer: Producer | None = None
+        self._written = 0
         self._timing_head = False
         self._reading = True
         self._writing = True
@@ -49,7 +49,8 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self.peer = (transport.get_extra_info("peername") or ("",))[0]
+        address = transport.get_extra_info("peername") or ("",)
+        self.peer = address[0].removeprefix("::ffff:")  # as a dual-stack listener shows an IPv4 client
         self.alarm.set(self._now() + self._limits.read_header_timeout, self._close)
         self._server.add(self)
 
@@ -62,22 +63,22 @@ class Connection(asyncio.Protocol):
         self._client_done = True
         if self._closing:
             self._close()
-            return True
-        if self._reader.in_message:
-            self._reader.fail(Refusal(400, "the connection was closed in the middle of the request"))
-        self.interrupt(_client_left())
-        self._advance()
+        else:
+            self.interrupt(_client_left())
+            self._advance()
         return True
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._lost = self._closing = True
         self.alarm.close()
         self._write_alarm.close()
-        self._reader.fail(_client_left())
-        self.interrupt(_client_left())
-        self._wake_reader()
-        if self._task is None:
+        if self._exchange is None:
             self._server.remove(self)
+        else:
+            self._reader.fail(_client_left())
+            self.interrupt(_client_left())
+            self._wake_reader()
+        self._reader.stop()
 
     def pause_writing(self) -> None:
         self._writing = False
@@ -91,28 +92,36 @@ class Connection(asyncio.Protocol):
             self._producer.resume()
         if not self._closing:
             self._write_alarm.clear()
-            self._advance()
+            if self._exchange is None:
+                self._await_request()
 
     # For the exchange
 
     def write(self, data: bytes) -> None:
         if not self._transport.is_closing():
+            self._written += len(data)
             self._transport.write(data)
 
-    async def more_body(self) -> None:
+    async def wait_for_body(self, limit: int) -> None:
+        """Until it is whole, faulty or over `limit`. Its time starts now: any delay so far was ours."""
+        self._body_limit = limit
         self._body_waiter = self._loop.create_future()
+        self._time_out_in(self._limits.read_timeout, "body (read_timeout)")
+        self._wake_reader()
         self.regulate_reading()
         try:
             await self._body_waiter
         finally:
             self._body_waiter = None
+            self.alarm.clear()
 
     def regulate_reading(self) -> None:
-        arrived = self._reader.arrived
+        request = self._reader.request
+        ahead = len(self._reader.unparsed) + (len(request.body) if request else 0)
         wanted = (
-            self._closing
-            or (self._body_waiter is not None and not arrived[0].complete)
-            or (len(arrived) <= READ_AHEAD_REQUESTS and _buffered(arrived) <= READ_AHEAD_BYTES)
+            ahead <= READ_AHEAD_BYTES
+            or self._closing
+            or (self._body_waiter is not None and not self._body_waiter.done())
         )
         if wanted != self._reading and not self._transport.is_closing():
             self._reading = wanted
@@ -135,12 +144,23 @@ class Connection(asyncio.Protocol):
 
     # For the server
 
+    @property
+    def answering(self) -> bool:
+        """Whether closing now would cost the client an answer."""
+        return self._exchange is not None or (not self._lost and self._transport.get_write_buffer_size() > 0)
+
     def finish(self) -> None:
         """Close after the answer under way, if there is one."""
-        if self._exchange is None:
-            self._close()
-        else:
+        if self._exchange is not None:
             self._exchange.keep_alive = False
+        elif not self._closing:
+            self._hang_up()
+
+    def cut(self, reason: Refusal) -> None:
+        """Interrupt the handler, also if it is still waiting for its body."""
+        self._reader.fail(reason)
+        self.interrupt(reason)
+        self._wake_reader()
 
     def abort(self) -> None:
         self._transport.abort()
@@ -149,16 +169,23 @@ class Connection(asyncio.Protocol):
 
     # One request after another
 
+    def _await_request(self) -> None:
+        if self._writing:  # a client that is still reading its answer is not idle
+            self.alarm.set(self._now() + self._limits.idle_timeout, self._close)
+        self._advance()
+
     def _advance(self) -> None:
         if self._closing:
             return
         reader = self._reader
+        if self._client_done:
+            reader.fail(Refusal(400, "the connection was closed in the middle of the request"))
         if self._exchange is not None:
             self._wake_reader()
         elif not self._writing:
             pass  # the client has not read the last answer; `resume_writing` comes back here
-        elif reader.arrived:
-            self._begin(reader.arrived[0])
+        elif reader.request is not None:
+            self._begin(reader.request)
         elif self._client_done:
             self._close()
         elif reader.in_head and not self._timing_head:
@@ -168,10 +195,7 @@ class Connection(asyncio.Protocol):
 
     def _begin(self, request: Request) -> None:
         self._timing_head = False
-        if request.complete:
-            self.alarm.clear()
-        else:
-            self._time_out_in(self._limits.read_timeout, "body (read_timeout)")
+        self.alarm.clear()
         self._exchange = exchange = Exchange(self, request, self._server.new_id())
         if self._client_done:
             exchange.interruption = _client_left()
@@ -179,9 +203,11 @@ class Connection(asyncio.Protocol):
 
     async def _serve(self, exchange: Exchange, request: Request) -> None:
         try:
-            if request.fault is not None:
-                raise request.fault
+            if request.head_fault is not None:
+                raise request.head_fault
             await self._server.handler(exchange)
+            if not exchange.started:
+                raise exchange.interruption or RuntimeError("the handler returned without an answer")
         except Refusal as refusal:
             self._answer(exchange, refusal)
         except asyncio.CancelledError:
@@ -192,58 +218,65 @@ class Connection(asyncio.Protocol):
             log.exception("request failed", extra={"request_id": exchange.id.decode()})
             self._answer(exchange, Refusal(500, "internal error: the gateway's log has this request's id"))
         finally:
-            self._end(exchange, request)
+            self._end(exchange)
 
     def _answer(self, exchange: Exchange, refusal: Refusal) -> None:
         if not exchange.started and refusal.status != CLIENT_LEFT:
             exchange.refuse(refusal)
 
-    def _end(self, exchange: Exchange, request: Request) -> None:
+    def _end(self, exchange: Exchange) -> None:
         self._exchange = self._task = self._producer = None
-        self._reader.arrived.popleft()
+        self.alarm.clear()
         if self._lost:
+            self.alarm.close()  # the handler may have set it since the connection was lost
             self._server.remove(self)
-        elif not exchange.finished:
-            self._close()  # without its terminator, so that the client sees the answer is cut
-        elif exchange.keep_alive:
-            self.alarm.set(self._now() + self._limits.idle_timeout, self._close)
-            self._advance()
-        elif self._client_done or (request.complete and not request.keep_alive) or self._server.stopping:
-            self._close()
+        elif exchange.finished and exchange.keep_alive:
+            self._reader.next()
+            self._await_request()
         else:
-            self._linger()
+            self._hang_up()  # an unfinished answer gets no terminator, so that the client sees it is cut
 
     def _wake_reader(self) -> None:
-        if self._body_waiter is not None and not self._body_waiter.done():
-            self._body_waiter.set_result(None)
+        waiter, request = self._body_waiter, self._reader.request
+        if waiter is None or waiter.done() or request is None:
+            return
+        if request.complete or request.body_fault is not None or len(request.body) > self._body_limit:
+            waiter.set_result(None)
 
     # Deadlines and closing
 
     def _time_out_in(self, seconds: float, what: str) -> None:
         def time_out() -> None:
-            if self._exchange is None or not self._reader.arrived[0].complete:
-                self._reader.fail(Refusal(408, f"timed out reading the request's {what}"))
-                self._advance()
+            self._reader.fail(Refusal(408, f"timed out reading the request's {what}"))
+            self._advance()
 
         self.alarm.set(self._now() + seconds, time_out)
 
     def _watch_writing(self) -> None:
         """Drop a client that takes nothing for `write_timeout`. A slow one may take as long as it needs."""
-        unsent = self._transport.get_write_buffer_size()
+        taken = self._written - self._transport.get_write_buffer_size()
 
         def check() -> None:
-            if self._transport.get_write_buffer_size() < unsent:
+            unsent = self._transport.get_write_buffer_size()
+            if self._written - unsent > taken:
                 self._watch_writing()
-            else:
+            elif unsent:
                 self._transport.abort()
 
         self._write_alarm.set(self._now() + self._limits.write_timeout, check)
+
+    def _hang_up(self) -> None:
+        request = self._reader.request
+        more_to_come = self._reader.unparsed or (request is not None and not request.complete)
+        if more_to_come and not self._client_done:
+            self._linger()
+        else:
+            self._close()
 
     def _linger(self) -> None:
         """Discard what the client still sends: closing on unread bytes resets, and destroys the answer."""
         self._closing = True
         self._reader.stop()
-        self._reader.arrived.clear()
         self.regulate_reading()
         if self._transport.can_write_eof() and not self._transport.is_closing():
             self._transport.write_eof()
@@ -256,13 +289,6 @@ class Connection(asyncio.Protocol):
             if self._transport.get_write_buffer_size():
                 self._watch_writing()
             self._transport.close()
-
-
-def _buffered(requests: Iterable[Request]) -> int:
-    total = 0
-    for request in requests:
-        total += len(request.body)
-    return total
 
 
 def _client_left() -> Refusal:

@@ -66,16 +66,16 @@ class Exchange:
         """The whole body. Refuses one over `limit` as soon as that is known."""
         request = self._request
         if not request.complete:
-            if int(self.headers.get(b"content-length", b"0").lstrip(b"0") or 0) > limit:
+            if request.length > limit:
                 raise _too_large()
-            if b"expect" in self.headers and request.version == "1.1" and not request.body:
+            waiting = b"expect" in self.headers and request.version == "1.1" and not request.body
+            if waiting and not self.started:
                 self._connection.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            while not request.complete and len(request.body) <= limit:
-                if request.fault is not None:
-                    raise request.fault
-                await self._connection.more_body()
+            await self._connection.wait_for_body(limit)
         if len(request.body) > limit:
             raise _too_large()
+        if request.body_fault is not None:
+            raise request.body_fault
         body = bytes(request.body)
         request.body.clear()
         self._connection.regulate_reading()
@@ -115,7 +115,8 @@ class Exchange:
         self._connection.write(self._head(status, headers) + self._frame(first))
 
     def write(self, data: bytes) -> None:
-        self._connection.write(self._frame(data))
+        if not self.finished:  # a late write would land in the next request's answer
+            self._connection.write(self._frame(data))
 
     def end(self, last: bytes = b"") -> None:
         self.finished = True

@@ -1,17 +1,40 @@
-"""Bytes to requests. llhttp does the parsing; this adds the limits and the refusals that it leaves to us."""
+"""Bytes to requests, one at a time.
 
-from collections import deque
+llhttp parses the heads. It never says where in the bytes a message ends, which an exact limit and a bounded
+read-ahead both need, and httptools skips the body of a request with `Upgrade` (Java's client sends `h2c`).
+So llhttp is given each head alone, and the bodies are framed here.
+"""
+
+import re
+from enum import Enum, auto
 from urllib.parse import unquote
 
 import httptools
 
 from llmflow.errors import Refusal
 
+_NOT_BLANK = re.compile(rb"[^\r\n]")
+_NOT_IN_A_HOST = re.compile(rb"[\s,/\\?#@]")
+_CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]+)(?:[ \t]*;[\t -~\x80-\xff]*)?\r\n")
+_TRAILER = re.compile(rb"[\w!#$%&'*+.^`|~-]+:[\t -~\x80-\xff]*\r\n")
+
 
 class Request:
     """A request as far as it has arrived. Header names are lower case; repeats are joined by commas."""
 
-    __slots__ = ("body", "complete", "fault", "headers", "keep_alive", "method", "path", "query", "version")
+    __slots__ = (
+        "body",
+        "body_fault",
+        "complete",
+        "head_fault",
+        "headers",
+        "keep_alive",
+        "length",
+        "method",
+        "path",
+        "query",
+        "version",
+    )
 
     def __init__(self) -> None:
         self.method = ""
@@ -20,139 +43,213 @@ class Request:
         self.version = "1.1"
         self.headers: dict[bytes, bytes] = {}
         self.keep_alive = False
+        self.length = 0  # of the body, if the head declares it
         self.body = bytearray()
         self.complete = False
-        self.fault: Refusal | None = None
+        self.head_fault: Refusal | None = None
+        self.body_fault: Refusal | None = None
+
+
+class _Line(Enum):
+    """The line that a chunked body has next."""
+
+    CHUNK_SIZE = auto()
+    CHUNK_END = auto()
+    TRAILER = auto()
 
 
 class RequestReader:
-    """Puts a request in `arrived` once its head is whole, and goes on filling its body.
+    """Sets `request` once a head is whole, and goes on filling its body. What follows waits for `next`.
 
     After a fault the stream has no boundaries that can be trusted: the request carries the fault, and
     all later bytes are ignored.
     """
 
     def __init__(self, max_header_bytes: int) -> None:
-        self.arrived: deque[Request] = deque()
-        self.in_head = False
+        self.request: Request | None = None
+        self.unparsed = bytearray()
         self._max_header_bytes = max_header_bytes
-        self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
-        self._request = Request()
-        self._in_body = False
+        self._stopped = False
+        self._parser: httptools.HttpRequestParser | None = None  # while a head arrives
+        self._incoming = Request()
         self._target = b""
-        self._head_bytes = 0
-        self._bytes_without_progress = 0
-
-    def feed(self, data: bytes) -> None:
-        if self._parser is None:
-            return
-        # llhttp reports a header only when it ends, so an endless one must be caught from outside.
-        self._bytes_without_progress += len(data)
-        try:
-            self._parser.feed_data(data)
-        except httptools.HttpParserUpgrade as upgrade:
-            self._decline_upgrade()
-            self.feed(data[upgrade.args[0] :])
-        except httptools.HttpParserCallbackError as error:
-            if not isinstance(error.__context__, Refusal):
-                raise
-            self.fail(error.__context__)
-        except httptools.HttpParserError as error:
-            self.fail(Refusal(400, f"malformed HTTP request: {error}"))
-        if self._bytes_without_progress > self._max_header_bytes:
-            self.fail(self._head_too_large())
-
-    def fail(self, fault: Refusal) -> None:
-        if self._parser is None:
-            return
-        if not self._in_body:
-            self._request = Request()
-            self.arrived.append(self._request)
-        self._request.fault = fault
-        self.stop()
-
-    def stop(self) -> None:
-        self._parser = None  # which also breaks the cycle between the parser and its callbacks
-        self.in_head = False
+        self._repeats: dict[bytes, list[bytes]] = {}
+        self._room = 0  # what the limit leaves of the head, a chunk's size line or the trailers
+        self._missing = 0  # bytes of the body, or of the chunk
+        self._line: _Line | None = None
 
     @property
-    def in_message(self) -> bool:
-        return self.in_head or self._in_body
+    def in_head(self) -> bool:
+        return self._parser is not None
 
-    def on_message_begin(self) -> None:
-        if not self._in_body:
-            self._request = Request()
-            self.in_head = True
+    def feed(self, data: bytes) -> None:
+        if self.unparsed:
+            self.unparsed += data
+            self._catch_up()
+        elif (used := self._parse(data)) < len(data):
+            self.unparsed += data[used:]
+
+    def next(self) -> None:
+        """Move on from a complete request."""
+        self.request = None
+        self._incoming = Request()
+        if self.unparsed:
+            self._catch_up()
+
+    def fail(self, fault: Refusal) -> None:
+        """Give up on the request that is partly here, if there is one."""
+        if self._stopped:
+            return
+        if self.in_head:
+            self.request = self._incoming
+            self.request.head_fault = fault
+            self.stop()
+        elif self.request is not None and not self.request.complete:
+            self.request.body_fault = fault
+            self.stop()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._parser = None
+        self.unparsed = bytearray()
+
+    def _catch_up(self) -> None:
+        used = self._parse(self.unparsed)
+        del self.unparsed[:used]
+
+    def _parse(self, data: bytes | bytearray) -> int:
+        """Returns how many bytes it has used. So does each step, counting from the start of `data`."""
+        at, size = 0, len(data)
+        if self._stopped:
+            return size
+        try:
+            while at < size and not self._incoming.complete:
+                if self.request is None:
+                    at = self._take_head(data, at)
+                elif self._missing:
+                    at = self._take_body(data, at)
+                elif end := self._take_line(data, at):
+                    at = end
+                else:
+                    break
+        except Refusal as fault:
+            self.fail(fault)
+            return size
+        return at
+
+    def _take_head(self, data: bytes | bytearray, at: int) -> int:
+        if data[at] not in b"\r\n":
+            blank = data.find(b"\r\n\r\n", at)
+            end = len(data) if blank < 0 else blank + 4
+        elif self._parser is not None:
+            end = at + 1  # the blank line may have begun in the last read
+        else:
+            start = _NOT_BLANK.search(data, at)  # some clients send a blank line after a body
+            return start.start() if start else len(data)
+        if self._parser is None:
+            self._parser = httptools.HttpRequestParser(self)
             self._target = b""
-            self._head_bytes = self._bytes_without_progress = 0
+            self._room = self._max_header_bytes
+        piece = data[at : min(end, at + self._room)]
+        self._room -= len(piece)
+        try:
+            self._parser.feed_data(piece)
+        except httptools.HttpParserUpgrade:
+            pass  # declined by answering in HTTP/1.1
+        except httptools.HttpParserCallbackError:
+            raise
+        except httptools.HttpParserError as error:
+            raise _malformed(str(error)) from None
+        if self._incoming.method:
+            self._accept_head(self._incoming)
+        elif not self._room:
+            raise self._too_large("headers")
+        return end
+
+    def _accept_head(self, request: Request) -> None:
+        headers = request.headers
+        while self._repeats:
+            name, values = self._repeats.popitem()
+            headers[name] = (b"; " if name == b"cookie" else b", ").join(values)
+        _check_head(request)
+        request.path, request.query = _split_target(self._target)
+        self._parser = None
+        self.request = request
+        if b"transfer-encoding" in headers:
+            self._expect(_Line.CHUNK_SIZE)
+        else:
+            self._line = None
+            # llhttp has checked the digits, but allows more leading zeros than `int` does.
+            self._missing = request.length = int(headers.get(b"content-length", b"").lstrip(b"0") or 0)
+            request.complete = not request.length
+
+    def _take_body(self, data: bytes | bytearray, at: int) -> int:
+        end = min(len(data), at + self._missing)
+        self._incoming.body += memoryview(data)[at:end]
+        self._missing -= end - at
+        self._incoming.complete = not self._missing and self._line is None
+        return end
+
+    def _take_line(self, data: bytes | bytearray, at: int) -> int | None:
+        """None until the line is whole. Extensions and trailers are checked, and dropped."""
+        end = data.find(b"\n", at, at + self._room) + 1
+        if not end:
+            if len(data) - at >= self._room:
+                raise self._too_large("trailers" if self._line is _Line.TRAILER else "chunk header")
+            return None
+        line = data[at:end]
+        if self._line is _Line.CHUNK_SIZE:
+            if not (match := _CHUNK_SIZE.fullmatch(line)):
+                raise _malformed("invalid chunk size")
+            self._missing = int(match[1], 16)
+            self._expect(_Line.CHUNK_END if self._missing else _Line.TRAILER)
+        elif self._line is _Line.CHUNK_END:
+            if line != b"\r\n":
+                raise _malformed("a chunk does not end where its size says")
+            self._expect(_Line.CHUNK_SIZE)
+        elif line == b"\r\n":
+            self._incoming.complete = True
+        elif _TRAILER.fullmatch(line):
+            self._room -= len(line)
+        else:
+            raise _malformed("invalid trailer")
+        return end
+
+    def _expect(self, line: _Line) -> None:
+        self._line = line
+        self._room = self._max_header_bytes
+
+    def _too_large(self, what: str) -> Refusal:
+        return Refusal(431, f"request {what} too large (max_header_bytes is {self._max_header_bytes})")
+
+    # The parser's callbacks
 
     def on_url(self, part: bytes) -> None:
         self._target += part
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if self._in_body:
-            return  # a trailer must not pass for a header
-        self._head_bytes += len(name) + len(value) + 4
-        if self._head_bytes > self._max_header_bytes:
-            raise self._head_too_large()
-        headers = self._request.headers
+        headers = self._incoming.headers
         name = name.lower()
-        if name in headers:
-            headers[name] += (b"; " if name == b"cookie" else b", ") + value.rstrip()
+        if name in headers:  # joined at the end: one by one would take quadratic time
+            self._repeats.setdefault(name, [headers[name]]).append(value.rstrip())
         else:
             headers[name] = value.rstrip()
 
     def on_headers_complete(self) -> None:
-        if self._in_body or self._parser is None:
-            return
-        if self._head_bytes + len(self._target) > self._max_header_bytes:
-            raise self._head_too_large()
-        request = self._request
-        request.method = self._parser.get_method().decode()
-        request.version = self._parser.get_http_version()
-        request.keep_alive = self._parser.should_keep_alive()
-        _check_head(request)
-        request.path, request.query = _split_target(self._target)
-        self.in_head = False
-        self._in_body = True
-        self._bytes_without_progress = 0
-        self.arrived.append(request)
-
-    def on_body(self, part: bytes) -> None:
-        self._request.body += part
-        self._bytes_without_progress = 0
-
-    def on_message_complete(self) -> None:
-        if self._parser is not None and not self._parser.should_upgrade():
-            self._request.complete = True
-            self._in_body = False
-            self._bytes_without_progress = 0
-
-    def _decline_upgrade(self) -> None:
-        """Read the body of a request with `Upgrade` (Java's client sends `h2c`), which httptools skips.
-
-        A new parser is given a head that has the same framing and no upgrade. The callbacks ignore that
-        head, since a body is being read.
-        """
-        headers = self._request.headers
-        if b"transfer-encoding" in headers:
-            framing = b"Transfer-Encoding: chunked"
-        else:
-            framing = b"Content-Length: " + headers.get(b"content-length", b"0")
-        self._parser = httptools.HttpRequestParser(self)
-        self.feed(b"POST / HTTP/1.1\r\n" + framing + b"\r\n\r\n")
-
-    def _head_too_large(self) -> Refusal:
-        return Refusal(431, f"request headers too large (max_header_bytes is {self._max_header_bytes})")
+        parser, request = self._parser, self._incoming
+        assert parser is not None
+        request.method = parser.get_method().decode()
+        request.version = parser.get_http_version()
+        request.keep_alive = parser.should_keep_alive()
 
 
 def _check_head(request: Request) -> None:
     headers = request.headers
     coding = headers.get(b"transfer-encoding")
+    host = headers.get(b"host")
     if request.version == "1.1":
-        host = headers.get(b"host")
-        if host is None or b"," in host:
-            raise Refusal(400, "an HTTP/1.1 request needs exactly one Host header")
+        if host is None:
+            raise Refusal(400, "an HTTP/1.1 request needs a Host header")
         if coding is not None and coding.lower() != b"chunked":
             raise Refusal(400, "the only Transfer-Encoding accepted is chunked")
         if b"expect" in headers and headers[b"expect"].lower() != b"100-continue":
@@ -161,6 +258,8 @@ def _check_head(request: Request) -> None:
         raise Refusal(505, f"HTTP/{request.version} is not supported: use HTTP/1.1")
     elif coding is not None:
         raise Refusal(400, "an HTTP/1.0 request cannot have a Transfer-Encoding")
+    if host and _NOT_IN_A_HOST.search(host):
+        raise Refusal(400, "the Host header must name exactly one host")
     if request.method == "CONNECT":
         raise Refusal(400, "CONNECT is not supported")
 
@@ -172,7 +271,11 @@ def _split_target(target: bytes) -> tuple[str, bytes]:
         try:
             url = httptools.parse_url(target)
         except httptools.HttpParserInvalidURLError:
-            raise Refusal(400, "malformed HTTP request: invalid target") from None
+            raise _malformed("invalid target") from None
         path, query = url.path or b"/", url.query or b""
     text = path.decode(errors="replace")
     return (unquote(text) if "%" in text else text), query
+
+
+def _malformed(why: str) -> Refusal:
+    return Refusal(400, f"malformed HTTP request: {why}")

@@ -3,6 +3,7 @@
 import asyncio
 import socket
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import formatdate
 
@@ -15,6 +16,9 @@ Handler = Callable[[Exchange], Awaitable[None]]
 
 # After the grace, how long interrupted handlers have to send their last words.
 LAST_WORDS_SECONDS = 1.0
+# What the kernel may hold unsent for one client. Left to itself it holds megabytes and asks for more only
+# when a third has gone, so that a slow reader would look stalled.
+KERNEL_UNSENT_BYTES = 128 << 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +55,8 @@ class Server:
         """Bind. An empty host is every interface; port 0 is any free one, which `port` then tells."""
         loop = asyncio.get_running_loop()
         sock = await _bind(host, port)
+        with suppress(OSError):  # not every kernel has it; connections inherit it
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, KERNEL_UNSENT_BYTES)
         self.port = sock.getsockname()[1]
         self._listener = await loop.create_server(
             lambda: Connection(self), sock=sock, backlog=socket.SOMAXCONN
@@ -64,13 +70,14 @@ class Server:
             connection.finish()
         if await self._empties_within(grace):
             return True
+        drained = not any(connection.answering for connection in self.connections)
         for connection in list(self.connections):
-            connection.interrupt(Refusal(503, "the server is shutting down", retry_after=1))
+            connection.cut(Refusal(503, "the server is shutting down", retry_after=1))
         if not await self._empties_within(LAST_WORDS_SECONDS if grace else 0.0):
             for connection in list(self.connections):
                 connection.abort()
             await self._empties_within(LAST_WORDS_SECONDS)
-        return False
+        return drained
 
     def add(self, connection: Connection) -> None:
         self.connections.add(connection)

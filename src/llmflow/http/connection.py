@@ -170,8 +170,10 @@ class Connection(asyncio.Protocol):
     # One request after another
 
     def _await_request(self) -> None:
-        if self._writing:  # a client that is still reading its answer is not idle
+        if self._writing:
             self.alarm.set(self._now() + self._limits.idle_timeout, self._close)
+        else:
+            self.alarm.clear()  # a client that is still reading its answer is not idle
         self._advance()
 
     def _advance(self) -> None:
@@ -226,7 +228,6 @@ class Connection(asyncio.Protocol):
 
     def _end(self, exchange: Exchange) -> None:
         self._exchange = self._task = self._producer = None
-        self.alarm.clear()
         if self._lost:
             self.alarm.close()  # the handler may have set it since the connection was lost
             self._server.remove(self)
@@ -234,6 +235,7 @@ class Connection(asyncio.Protocol):
             self._reader.next()
             self._await_request()
         else:
+            self.alarm.clear()
             self._hang_up()  # an unfinished answer gets no terminator, so that the client sees it is cut
 
     def _wake_reader(self) -> None:

@@ -13,6 +13,7 @@ import httptools
 
 from llmflow.errors import Refusal
 
+_CR_LF = frozenset(b"\r\n")
 _NOT_BLANK = re.compile(rb"[^\r\n]")
 _NOT_IN_A_HOST = re.compile(rb"[\s,/\\?#@]")
 _CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]+)(?:[ \t]*;[\t -~\x80-\xff]*)?\r\n")
@@ -73,6 +74,7 @@ class RequestReader:
         self._parser: httptools.HttpRequestParser | None = None  # while a head arrives
         self._incoming = Request()
         self._target = b""
+        self._host = b""
         self._repeats: dict[bytes, list[bytes]] = {}
         self._room = 0  # what the limit leaves of the head, a chunk's size line or the trailers
         self._missing = 0  # bytes of the body, or of the chunk
@@ -138,7 +140,7 @@ class RequestReader:
         return at
 
     def _take_head(self, data: bytes | bytearray, at: int) -> int:
-        if data[at] not in b"\r\n":
+        if data[at] not in _CR_LF:
             blank = data.find(b"\r\n\r\n", at)
             end = len(data) if blank < 0 else blank + 4
         elif self._parser is not None:
@@ -150,10 +152,11 @@ class RequestReader:
             self._parser = httptools.HttpRequestParser(self)
             self._target = b""
             self._room = self._max_header_bytes
-        piece = data[at : min(end, at + self._room)]
-        self._room -= len(piece)
+        if end > at + self._room:
+            end = at + self._room
+        self._room -= end - at
         try:
-            self._parser.feed_data(piece)
+            self._parser.feed_data(data[at:end])
         except httptools.HttpParserUpgrade:
             pass  # declined by answering in HTTP/1.1
         except httptools.HttpParserCallbackError:
@@ -172,6 +175,11 @@ class RequestReader:
             name, values = self._repeats.popitem()
             headers[name] = (b"; " if name == b"cookie" else b", ").join(values)
         _check_head(request)
+        host = headers.get(b"host", b"")
+        if host != self._host:  # it rarely changes on one connection
+            if _NOT_IN_A_HOST.search(host):
+                raise Refusal(400, "the Host header must name exactly one host")
+            self._host = host
         request.path, request.query = _split_target(self._target)
         self._parser = None
         self.request = request
@@ -184,11 +192,11 @@ class RequestReader:
             request.complete = not request.length
 
     def _take_body(self, data: bytes | bytearray, at: int) -> int:
-        end = min(len(data), at + self._missing)
-        self._incoming.body += memoryview(data)[at:end]
-        self._missing -= end - at
+        part = memoryview(data)[at : at + self._missing]
+        self._incoming.body += part
+        self._missing -= len(part)
         self._incoming.complete = not self._missing and self._line is None
-        return end
+        return at + len(part)
 
     def _take_line(self, data: bytes | bytearray, at: int) -> int | None:
         """None until the line is whole. Extensions and trailers are checked, and dropped."""
@@ -246,9 +254,8 @@ class RequestReader:
 def _check_head(request: Request) -> None:
     headers = request.headers
     coding = headers.get(b"transfer-encoding")
-    host = headers.get(b"host")
     if request.version == "1.1":
-        if host is None:
+        if b"host" not in headers:
             raise Refusal(400, "an HTTP/1.1 request needs a Host header")
         if coding is not None and coding.lower() != b"chunked":
             raise Refusal(400, "the only Transfer-Encoding accepted is chunked")
@@ -258,8 +265,6 @@ def _check_head(request: Request) -> None:
         raise Refusal(505, f"HTTP/{request.version} is not supported: use HTTP/1.1")
     elif coding is not None:
         raise Refusal(400, "an HTTP/1.0 request cannot have a Transfer-Encoding")
-    if host and _NOT_IN_A_HOST.search(host):
-        raise Refusal(400, "the Host header must name exactly one host")
     if request.method == "CONNECT":
         raise Refusal(400, "CONNECT is not supported")
 

@@ -1,35 +1,22 @@
+import re
+from pathlib import Path
+
 from prometheus_client.openmetrics.parser import text_string_to_metric_families as strictly_parsed
 
 from tests.support.gateway import model, settings
 
-STANDING = {"pool", "org"}
-LABELS = {
-    "inflight": STANDING,
-    "inflight_borrowing": STANDING,
-    "inflight_tokens": STANDING,
-    "borrowed_fraction": STANDING,
-    "reserved": STANDING,
-    "fairshare_usage": STANDING,
-    "fairshare_level": STANDING,
-    "upstream_healthy": {"group", "upstream"},
-    "upstream_inflight": {"group", "upstream"},
-    "upstream_retries_total": {"group"},
-    "requests_total": {"team", "model", "code"},
-    "tokens_total": {"team", "model", "kind"},
-    "gpu_hours_total": {"team", "pool"},
-    "denied_total": {"team", "reason"},
-    "usage_estimated_total": {"team", "model"},
-    "accounting_written_total": set(),
-    "accounting_failed_total": set(),
-    "accounting_dropped_total": set(),
-    "accounting_queue_length": set(),
-    "overhead_seconds_bucket": {"le"},
-    "overhead_seconds_count": set(),
-    "overhead_seconds_sum": set(),
-    "upstream_seconds_bucket": {"le"},
-    "upstream_seconds_count": set(),
-    "upstream_seconds_sum": set(),
-}
+MANUAL = Path(__file__).parents[2] / "docs/metrics.md"
+
+
+def documented():
+    """The labels of each series in the manual's table."""
+    labels = {}
+    for name, names, meaning in re.findall(r"^\| `(\w+)` \|(.*?)\| (.*)", MANUAL.read_text(), re.MULTILINE):
+        if meaning.startswith("histogram"):
+            labels |= {name + "_bucket": {"le"}, name + "_count": set(), name + "_sum": set()}
+        else:
+            labels[name] = set(re.findall(r"\w+", names))
+    return labels
 
 
 async def test_names_labels_and_values(gateway):
@@ -39,7 +26,7 @@ async def test_names_labels_and_values(gateway):
 
     samples = await gateway.samples()
 
-    assert {s.name.removeprefix("llmflow_"): set(s.labels) for s in samples} == LABELS
+    assert {s.name.removeprefix("llmflow_"): set(s.labels) for s in samples} == documented()
     assert await gateway.metric("requests_total", team="a", model="m", code="200") == 2
     kinds = {
         kind: await gateway.metric("tokens_total", kind=kind) for kind in ("prompt", "completion", "cached")

@@ -1,6 +1,7 @@
 """The latency that a proxy adds: one request at a time, straight to an instant upstream and through each."""
 
 import argparse
+import itertools
 import json
 import os
 import platform
@@ -20,7 +21,11 @@ import httpx
 from llmflow import __version__
 
 MASTER_KEY = "benchmark"
-BODY = json.dumps({"model": "m", "messages": [{"role": "user", "content": "word " * 190}], "max_tokens": 16})
+# About 1 KB each. Their lengths differ, as a real client's do.
+BODIES = [
+    json.dumps({"model": "m", "messages": [{"role": "user", "content": "word " * words}], "max_tokens": 16})
+    for words in range(180, 200)
+]
 ANSWER = json.dumps(
     {
         "id": "chatcmpl-0",
@@ -73,20 +78,22 @@ model "m" {
 
 
 class Client:
-    """A blocking socket and a fixed request, so that the client's own time is small and the same for all."""
+    """A blocking socket and ready-made requests, so that the client's own time is small and constant."""
 
     def __init__(self, port: int, key: str) -> None:
         self._socket = socket.create_connection(("127.0.0.1", port))
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._last_bytes = ANSWER.encode()
-        self._request = (
+        self._requests = itertools.cycle(
             f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {key}\r\n"
-            f"Content-Type: application/json\r\nContent-Length: {len(BODY)}\r\n\r\n{BODY}"
-        ).encode()
+            f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+            for body in BODIES
+        )
 
     def microseconds(self) -> float:
+        request = next(self._requests)
         started = time.perf_counter()
-        self._socket.sendall(self._request)
+        self._socket.sendall(request)
         answer = self._socket.recv(65536)
         while not answer.endswith(self._last_bytes):
             if not answer.startswith(b"HTTP/1.1 200") or not (more := self._socket.recv(65536)):
@@ -123,13 +130,15 @@ def listening(port: int) -> bool:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def start_targets(stack: ExitStack) -> dict[str, Client]:
+def start_targets(stack: ExitStack, proxy_cores: set[int], other_cores: set[int]) -> dict[str, Client]:
     upstream, proxy, gateway = free_port(), free_port(), free_port()
     nginx = ["nginx", "-p", ".", "-e", "stderr", "-c", "config"]
-    stack.enter_context(running(nginx, NGINX % (UPSTREAM % (upstream, ANSWER)), upstream))
+    os.sched_setaffinity(0, proxy_cores)  # a child keeps the cores that it was started on
     stack.enter_context(running(nginx, NGINX % (PROXY % (upstream, proxy)), proxy))
     serve = [sys.executable, "-m", "llmflow", "serve", "-c", "config"]
     stack.enter_context(running(serve, GATEWAY % (gateway, upstream), gateway))
+    os.sched_setaffinity(0, other_cores)
+    stack.enter_context(running(nginx, NGINX % (UPSTREAM % (upstream, ANSWER)), upstream))
     key = httpx.post(
         f"http://127.0.0.1:{gateway}/admin/keys",
         json={"team": "a", "rpm": 10**9, "tpm": 10**12, "max_inflight": 1000},
@@ -173,16 +182,21 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--requests", type=int, default=10_000, help="to each target, each round")
     options = parser.parse_args()
-    order = random.Random(0)
-    with ExitStack() as stack:
-        targets = start_targets(stack)
-        measure(targets, 1000, order)  # warm-up
-        rounds = [measure(targets, options.requests, order) for _ in range(options.rounds)]
     nginx = subprocess.run(["nginx", "-v"], capture_output=True, text=True, check=True).stderr.split()[-1]
-    print(f"llmflow-gateway {__version__}, {nginx}, Python {platform.python_version()}, ", end="")
-    print(f"{os.cpu_count()} cores ({platform.machine()})")
-    print(f"{len(BODY)}-byte requests; median (range) of {options.rounds} rounds of {options.requests}\n")
-    report(rounds)
+    cores = os.sched_getaffinity(0)
+    print(f"llmflow-gateway {__version__}, {nginx}, Python {platform.python_version()}, {len(cores)} cores")
+    print(f"1 KB requests; median (range) of {options.rounds} rounds of {options.requests}")
+    placements = {"All processes share the cores": (cores, cores)}
+    if len(cores) > 1:
+        placements = {"The proxy has a core of its own": ({max(cores)}, {min(cores)})} | placements
+    for title, placement in placements.items():
+        order = random.Random(0)
+        with ExitStack() as stack:
+            targets = start_targets(stack, *placement)
+            measure(targets, 1000, order)  # warm-up
+            rounds = [measure(targets, options.requests, order) for _ in range(options.rounds)]
+        print(f"\n{title}:\n")
+        report(rounds)
 
 
 if __name__ == "__main__":

@@ -71,7 +71,7 @@ def test_running_usage_is_hidden_from_a_client_that_did_not_ask():
 def test_running_counts_are_per_choice_and_a_prompt_counts_once(choices, prompt):
     pieces = [running(0, 5, 1), running(1, 5, 1), running(0, 5, 2), running(99, 5, 50)]
 
-    _, usage, *_ = relayed(pieces, choices=choices, prompts=2 // choices)
+    _, usage, *_ = relayed(pieces, choices=choices, sequences=2)
 
     assert usage == (Tokens(prompt, 3), True)
 

@@ -4,11 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from llmflow.dialects.isolation import Scope
 from llmflow.dialects.openai import DIALECTS, REMOVED_FIELDS
 from llmflow.errors import Refusal
 
 CHAT, COMPLETIONS, EMBEDDINGS = DIALECTS
-OURS, THEIRS = b"our scope", b"their scope"
+OURS, THEIRS = Scope(b"ours"), Scope(b"theirs")
 
 
 def parse(body, dialect=CHAT, scope=OURS):

@@ -141,3 +141,44 @@ async def test_any_split_gets_the_same_answers(serve, seed):
     answer = await peer.answer()
     assert (answer.status, answer.closes) == (last_status, True)
     assert await peer.rest() == b""
+
+
+def requests_in(*pieces):
+    reader, seen = RequestReader(LIMIT), []
+    for piece in pieces:
+        reader.feed(piece)
+        while (request := reader.request) and request.complete:
+            seen.append(request)
+            reader.next()
+    fault = reader.request and (reader.request.head_fault or reader.request.body_fault)
+    return seen, fault and fault.message
+
+
+@given(st.integers(0, 200), st.integers(0, 2), st.text("019 \t\r\n+-:a", max_size=3), st.integers(0, 12))
+def test_a_head_like_the_last_one_reads_as_it_would_alone(at, cut, noise, length):
+    def request(body):
+        return b"POST /a?b HTTP/1.1\r\nHost: h\r\nContent-Length: %d\r\nKey: k\r\n\r\n%b" % (len(body), body)
+
+    second = request(b"x" * length)
+    second = second[:at] + noise.encode() + second[at + cut :]
+
+    (_, *after_its_like), fault = requests_in(request(b"first"), second)
+
+    assert (after_its_like, fault) == requests_in(second)
+
+
+@pytest.mark.parametrize(
+    "digits", [b"05", b"5 ", b" 5", b"+5", b"", b"5\r\nContent-Length: 5", b"0" * 20 + b"5"]
+)
+def test_an_odd_length_in_a_known_head_reads_as_it_would_alone(digits):
+    template = b"POST / HTTP/1.1\r\nHost: h\r\nContent-Length: %b\r\n\r\nhello"
+
+    (_, *after_its_like), fault = requests_in(template % b"5", template % digits)
+
+    assert (after_its_like, fault) == requests_in(template % digits)
+
+
+def test_a_longer_length_can_take_a_known_head_over_the_limit():
+    fits = padded(b"POST / HTTP/1.1\r\nHost: h\r\nA: ~\r\nContent-Length: 0\r\n\r\n", LIMIT)
+
+    assert read([fits, fits.replace(b": 0", b": 00")])[1][0] == 431

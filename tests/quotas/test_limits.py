@@ -61,7 +61,6 @@ def test_token_headers_count_what_is_held():
     assert use.headers(key(tpm=1000), 0).splitlines() == [
         b"x-ratelimit-limit-tokens: 1000",
         b"x-ratelimit-remaining-tokens: 700",
-        b"x-ratelimit-reset-tokens: 0s",
     ]
 
 

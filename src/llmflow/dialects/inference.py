@@ -1,6 +1,6 @@
 """A checked and rewritten request, whatever API it came through."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from llmflow.dialects.document import Document, encode
 
@@ -9,20 +9,15 @@ BYTES_PER_TOKEN = 4
 ASSUMED_OUTPUT_TOKENS = 256
 
 
-@dataclass(slots=True)
-class Inference:
+class Inference(Struct):
     fields: Document
     model: str
     estimated_prompt: int  # tokens
-    prompts: int = 1
+    sequences: int = 1  # prompts times choices
     choices: int = 1  # per prompt
     max_tokens: int | None = 0  # per sequence; None leaves it to the engine
     stream: bool = False
     wants_usage: bool = False
-
-    @property
-    def sequences(self) -> int:
-        return self.prompts * self.choices
 
     @property
     def estimated_tokens(self) -> int:

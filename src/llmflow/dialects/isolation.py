@@ -20,29 +20,41 @@ from llmflow.tenancy.keys import Key
 _ESCAPED_LETTER = re.compile(rb"\\u00(?:75|69|64)")
 
 
+class Scope:
+    """The tenants who may share cache entries."""
+
+    def __init__(self, secret: bytes) -> None:
+        self._secret = secret
+        self.salt = self.own("")
+
+    def own(self, chosen: str) -> Raw:
+        """A client's choice of name, made this scope's own. In hex, since vLLM refuses a `/` in a salt."""
+        digest = hashlib.blake2b(chosen.encode(), key=self._secret, digest_size=16)
+        return Raw(encode(digest.hexdigest()))
+
+
 class Isolation:
     def __init__(self, level: CacheIsolation, secret: str) -> None:
         self._level = level
         self._secret = hashlib.blake2b(secret.encode(), person=b"cache salt").digest()
+        self._scopes: dict[str, Scope] = {}  # at most one for each key that was used
 
-    def scope(self, key: Key) -> bytes | None:
-        """A secret that the tenants who may share caches have in common. None if everyone may."""
+    def scope(self, key: Key) -> Scope | None:
+        """None if everyone shares the caches."""
         if self._level == "none":
             return None
         name = key.org if self._level == "org" else key.team if self._level == "team" else key.id
-        return hashlib.blake2b(f"{self._level}/{name}".encode(), key=self._secret).digest()
-
-
-def scoped(scope: bytes, chosen: str) -> Raw:
-    """A client's choice of name, made its tenant's own. In hex, since vLLM refuses a `/` in a salt."""
-    return Raw(b'"%b"' % hashlib.blake2b(chosen.encode(), key=scope, digest_size=16).hexdigest().encode())
+        if name not in self._scopes:
+            secret = hashlib.blake2b(f"{self._level}/{name}".encode(), key=self._secret).digest()
+            self._scopes[name] = Scope(secret)
+        return self._scopes[name]
 
 
 def may_hold_uuid(body: bytes) -> bool:
-    return b'"uuid"' in body or (b"\\u00" in body and _ESCAPED_LETTER.search(body) is not None)
+    return body.find(b'"uuid"') >= 0 or (body.find(b"\\u00") >= 0 and bool(_ESCAPED_LETTER.search(body)))
 
 
-def scope_media(conversation: Raw, scope: bytes, *, batched: bool = True) -> Raw:
+def scope_media(conversation: Raw, scope: Scope, *, batched: bool = True) -> Raw:
     """Scope the `uuid` of every content part: vLLM's media cache uses it as it stands, without the salt."""
     if not starts_with(conversation, b"["):
         return conversation
@@ -55,18 +67,18 @@ def scope_media(conversation: Raw, scope: bytes, *, batched: bool = True) -> Raw
     return Raw(encode(items))
 
 
-def _scope_message(message: Document, scope: bytes) -> Raw:
+def _scope_message(message: Document, scope: Scope) -> Raw:
     if "content" in message and starts_with(message["content"], b"["):
         parts = [_scope_part(part, scope) for part in decode_array(message["content"])]
         message["content"] = Raw(encode(parts))
     return Raw(encode(message))
 
 
-def _scope_part(raw: Raw, scope: bytes) -> Raw:
+def _scope_part(raw: Raw, scope: Scope) -> Raw:
     if not starts_with(raw, b"{"):
         return raw
     part = decode_object(raw)
     uuid = TEXT.read(part, "uuid", "a content part's ")
     if uuid is not None:
-        part["uuid"] = scoped(scope, uuid)
+        part["uuid"] = scope.own(uuid)
     return Raw(encode(part))

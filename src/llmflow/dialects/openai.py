@@ -1,7 +1,9 @@
 """OpenAI's chat, completions and embeddings, as vLLM serves them."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec import Raw
 
@@ -13,12 +15,13 @@ from llmflow.dialects.document import (
     POSITIVE,
     TEXT,
     Document,
+    Kind,
     decode_array,
     encode,
     open_body,
 )
 from llmflow.dialects.inference import BYTES_PER_TOKEN, Inference
-from llmflow.dialects.isolation import may_hold_uuid, scope_media, scoped
+from llmflow.dialects.isolation import Scope, may_hold_uuid, scope_media
 from llmflow.dialects.stream import Relay
 from llmflow.dialects.usage import Usage, usage_of_answer
 from llmflow.errors import Refusal
@@ -35,6 +38,18 @@ REMOVED_FIELDS = {
     "chat_template": "run its own template on the server",
 }
 
+# The fields that the gateway decides on, and the type that each must have.
+_READ_ALWAYS: Mapping[str, Kind[Any]] = {"model": TEXT, "cache_salt": TEXT, "chat_template_kwargs": OBJECT}
+_READ_FOR_GENERATION: Mapping[str, Kind[Any]] = {
+    **_READ_ALWAYS,
+    "use_beam_search": BOOLEAN,
+    "n": POSITIVE,
+    "max_tokens": COUNT,
+    "max_completion_tokens": COUNT,
+    "stream": BOOLEAN,
+    "stream_options": OBJECT,
+}
+
 _TRUE = Raw(b"true")
 _BATCH = re.compile(rb'\[\s*["\[]')  # a list of numbers is one prompt, and a list of messages is too
 
@@ -46,27 +61,39 @@ class Dialect:
     prompt_fields: tuple[str, ...] = ()  # may hold a batch, of which each item is a sequence
     message_fields: tuple[str, ...] = ()  # may hold messages
 
-    def parse(self, body: bytes, scope: bytes | None, max_sequences: int) -> Inference:
+    def parse(self, body: bytes, scope: Scope | None, max_sequences: int) -> Inference:
         """Check every field that the gateway decides on, and take out what a client may not set."""
         fields = open_body(body)
-        model = TEXT.read(fields, "model")
-        if not model:
+        kinds = _READ_FOR_GENERATION if self.generates else _READ_ALWAYS
+        values: dict[str, Any] = {}
+        for name in list(fields):
+            if name in kinds:
+                values[name] = kinds[name].read(fields, name)
+            elif name in REMOVED_FIELDS:
+                del fields[name]
+        if not values.get("model"):
             raise Refusal(400, "model must be a non-empty string")
-        for name in REMOVED_FIELDS.keys() & fields.keys():
-            del fields[name]
-        _remove_nested_template(fields)
+        arguments = values.get("chat_template_kwargs")
+        if arguments and "chat_template" in arguments:
+            del arguments["chat_template"]
+            fields["chat_template_kwargs"] = Raw(encode(arguments))
 
-        inference = Inference(fields, model, len(body) // BYTES_PER_TOKEN)
+        inference = Inference(fields, values["model"], len(body) // BYTES_PER_TOKEN)
         if self.generates:
-            _read_generation(inference)
+            _read_generation(inference, values)
         if self.prompt_fields:
-            inference.prompts = max(1, sum(_count(fields.get(name, NULL)) for name in self.prompt_fields))
+            inference.sequences *= max(1, sum(_count(fields.get(name, NULL)) for name in self.prompt_fields))
         if inference.sequences > max_sequences:
             raise Refusal(
                 400, f"the request has {inference.sequences} sequences, and max_sequences is {max_sequences}"
             )
+
         if scope is not None:
-            self._isolate(fields, body, scope)
+            salt = values.get("cache_salt")  # a client's own salt still divides its tenant's cache
+            fields["cache_salt"] = scope.own(salt) if salt else scope.salt
+            if self.message_fields and may_hold_uuid(body):
+                for name in fields.keys() & self.message_fields:
+                    fields[name] = scope_media(fields[name], scope)
         return inference
 
     def relay(self, inference: Inference, max_event_bytes: int) -> Relay:
@@ -77,38 +104,24 @@ class Dialect:
         estimated_output = len(answer) // BYTES_PER_TOKEN if self.generates else 0
         return usage_of_answer(answer, inference, estimated_output)
 
-    def _isolate(self, fields: Document, body: bytes, scope: bytes) -> None:
-        # A client's own salt still divides its tenant's cache.
-        fields["cache_salt"] = scoped(scope, TEXT.read(fields, "cache_salt") or "")
-        if self.message_fields and may_hold_uuid(body):
-            for name in fields.keys() & self.message_fields:
-                fields[name] = scope_media(fields[name], scope)
 
-
-def _read_generation(inference: Inference) -> None:
-    fields = inference.fields
-    if BOOLEAN.read(fields, "use_beam_search"):
+def _read_generation(inference: Inference, values: Mapping[str, Any]) -> None:
+    if values.get("use_beam_search"):
         raise Refusal(400, "use_beam_search is not available: vLLM runs it outside the priority order")
-    inference.choices = POSITIVE.read(fields, "n") or 1
-    older, newer = COUNT.read(fields, "max_tokens"), COUNT.read(fields, "max_completion_tokens")
+    inference.sequences = inference.choices = values.get("n") or 1
+    older, newer = values.get("max_tokens"), values.get("max_completion_tokens")
     # Which of the two an engine obeys depends on the route, so the larger is the one to plan for.
     inference.max_tokens = older if newer is None else max(newer, older or 0)
-    inference.stream = bool(BOOLEAN.read(fields, "stream"))
 
-    options = OBJECT.read(fields, "stream_options") or {}
-    inference.wants_usage = bool(BOOLEAN.read(options, "include_usage", "stream_options."))
-    if inference.stream:
+    options: Document = values.get("stream_options") or {}
+    if options:
+        inference.wants_usage = bool(BOOLEAN.read(options, "include_usage", "stream_options."))
+    if values.get("stream"):
+        inference.stream = True
         if not inference.wants_usage:
             options.pop("continuous_usage_stats", None)  # it did nothing until we asked for usage
         options["include_usage"] = _TRUE
-        fields["stream_options"] = Raw(encode(options))
-
-
-def _remove_nested_template(fields: Document) -> None:
-    arguments = OBJECT.read(fields, "chat_template_kwargs")
-    if arguments and "chat_template" in arguments:
-        del arguments["chat_template"]
-        fields["chat_template_kwargs"] = Raw(encode(arguments))
+        inference.fields["stream_options"] = Raw(encode(options))
 
 
 def _count(prompt: Raw) -> int:

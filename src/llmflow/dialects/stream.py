@@ -25,7 +25,8 @@ _decode_choices = msgspec.json.Decoder(list[_Choice] | None).decode
 
 def _needs_a_look(event: bytes) -> bool:
     """A quote inside generated text is escaped, so almost no ordinary event holds any of these."""
-    return b'"usage"' in event or b'"error"' in event or b"[DONE]" in event
+    # `find`, since `in` first tries its operand as an integer, which costs as much as the search.
+    return event.find(b'"usage"') >= 0 or event.find(b'"error"') >= 0 or event.find(b"[DONE]") >= 0
 
 
 class Relay:

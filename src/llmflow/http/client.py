@@ -118,13 +118,14 @@ class ClientConnection(asyncio.Protocol):
         self._paused = False
 
     def send(self, head: bytes, body: bytes, receiver: Receiver) -> None:
+        """The receiver hears nothing, not even of a failure, before this returns."""
         self._alarm.clear()
         self._receiver = receiver
         self._busy = True
         self._heard = False
         self._bytes_without_progress = 0
         if self._transport.is_closing():
-            self._fail(self._closed_early())
+            asyncio.get_running_loop().call_soon(self._fail, self._closed_early())
         else:
             self._transport.write(b"%bContent-Length: %d\r\n\r\n%b" % (head, len(body), body))
 

@@ -37,6 +37,7 @@ class Connection(asyncio.Protocol):
         self._body_waiter: asyncio.Future[None] | None = None
         self._body_limit = 0
         self._producer: Producer | None = None
+        self._next_id = server.new_id()  # made between requests, when nobody is waiting for it
         self._written = 0
         self._timing_head = False
         self._reading = True
@@ -198,7 +199,7 @@ class Connection(asyncio.Protocol):
     def _begin(self, request: Request) -> None:
         self._timing_head = False
         self.alarm.clear()
-        self._exchange = exchange = Exchange(self, request, self._server.new_id())
+        self._exchange = exchange = Exchange(self, request, self._next_id)
         if self._client_done:
             exchange.interruption = _client_left()
         self._task = self._loop.create_task(self._serve(exchange, request))
@@ -232,6 +233,7 @@ class Connection(asyncio.Protocol):
             self.alarm.close()  # the handler may have set it since the connection was lost
             self._server.remove(self)
         elif exchange.finished and exchange.keep_alive:
+            self._next_id = self._server.new_id()
             self._reader.next()
             self._await_request()
         else:

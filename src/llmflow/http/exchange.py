@@ -39,12 +39,14 @@ class Exchange:
         "keep_alive",
         "method",
         "path",
+        "peer",
         "query",
         "started",
     )
 
     def __init__(self, connection: "Connection", request: Request, request_id: bytes) -> None:
         self.id = request_id
+        self.peer = connection.peer
         self.method = request.method
         self.path = request.path
         self.query = request.query
@@ -57,10 +59,6 @@ class Exchange:
         self._connection = connection
         self._request = request
         self._chunked = False
-
-    @property
-    def peer(self) -> str:
-        return self._connection.peer
 
     async def read(self, limit: int) -> bytes:
         """The whole body. Refuses one over `limit` as soon as that is known."""

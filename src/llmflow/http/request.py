@@ -10,6 +10,7 @@ from enum import Enum, auto
 from urllib.parse import unquote
 
 import httptools
+from msgspec import Struct
 
 from llmflow.errors import Refusal
 
@@ -17,38 +18,36 @@ _CR_LF = frozenset(b"\r\n")
 _NOT_BLANK = re.compile(rb"[^\r\n]")
 _NOT_IN_A_HOST = re.compile(rb"[\s,/\\?#@]")
 _CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]+)(?:[ \t]*;[\t -~\x80-\xff]*)?\r\n")
+_LENGTH = re.compile(rb"\r\ncontent-length: ([0-9]+)\r\n", re.IGNORECASE)
 _TRAILER = re.compile(rb"[\w!#$%&'*+.^`|~-]+:[\t -~\x80-\xff]*\r\n")
 
 
-class Request:
+class Request(Struct):
     """A request as far as it has arrived. Header names are lower case; repeats are joined by commas."""
 
-    __slots__ = (
-        "body",
-        "body_fault",
-        "complete",
-        "head_fault",
-        "headers",
-        "keep_alive",
-        "length",
-        "method",
-        "path",
-        "query",
-        "version",
-    )
+    method: str = ""
+    path: str = ""
+    query: bytes = b""
+    version: str = "1.1"
+    keep_alive: bool = False
+    headers: dict[bytes, bytes] = {}
+    length: int = 0  # of the body, if the head declares it
+    body: bytearray = bytearray()
+    complete: bool = False
+    head_fault: Refusal | None = None
+    body_fault: Refusal | None = None
 
-    def __init__(self) -> None:
-        self.method = ""
-        self.path = ""
-        self.query = b""
-        self.version = "1.1"
-        self.headers: dict[bytes, bytes] = {}
-        self.keep_alive = False
-        self.length = 0  # of the body, if the head declares it
-        self.body = bytearray()
-        self.complete = False
-        self.head_fault: Refusal | None = None
-        self.body_fault: Refusal | None = None
+
+class _KnownHead(Struct):
+    """A head that was accepted, cut around the digits of its Content-Length.
+
+    On a kept connection an SDK sends the same dozen headers every time, and only that number differs.
+    Recognising them takes a fraction of the time that parsing them does.
+    """
+
+    before: bytes
+    after: bytes
+    request: Request
 
 
 class _Line(Enum):
@@ -79,6 +78,7 @@ class RequestReader:
         self._room = 0  # what the limit leaves of the head, a chunk's size line or the trailers
         self._missing = 0  # bytes of the body, or of the chunk
         self._line: _Line | None = None
+        self._known: _KnownHead | None = None
 
     @property
     def in_head(self) -> bool:
@@ -127,7 +127,7 @@ class RequestReader:
         try:
             while at < size and not self._incoming.complete:
                 if self.request is None:
-                    at = self._take_head(data, at)
+                    at = self._take_known_head(data, at) or self._take_head(data, at)
                 elif self._missing:
                     at = self._take_body(data, at)
                 elif end := self._take_line(data, at):
@@ -139,6 +139,27 @@ class RequestReader:
             return size
         return at
 
+    def _take_known_head(self, data: bytes | bytearray, at: int) -> int | None:
+        known = self._known
+        if known is None or self._parser is not None or not data.startswith(known.before, at):
+            return None
+        start = at + len(known.before)
+        stop = data.find(b"\r", start, start + 12)
+        digits, end = bytes(data[start:stop]), stop + len(known.after)
+        if stop < 0 or not digits.isdigit() or not data.startswith(known.after, stop):
+            return None
+        if end - at > self._max_header_bytes:
+            return None
+        old, request = known.request, self._incoming
+        request.method, request.path, request.query = old.method, old.path, old.query
+        request.version, request.keep_alive = old.version, old.keep_alive
+        request.headers = {**old.headers, b"content-length": digits}
+        self._missing = request.length = int(digits)
+        request.complete = not request.length
+        self._line = None
+        self.request = request
+        return end
+
     def _take_head(self, data: bytes | bytearray, at: int) -> int:
         if data[at] not in _CR_LF:
             blank = data.find(b"\r\n\r\n", at)
@@ -148,6 +169,7 @@ class RequestReader:
         else:
             start = _NOT_BLANK.search(data, at)  # some clients send a blank line after a body
             return start.start() if start else len(data)
+        whole = self._parser is None
         if self._parser is None:
             self._parser = httptools.HttpRequestParser(self)
             self._target = b""
@@ -165,6 +187,9 @@ class RequestReader:
             raise _malformed(str(error)) from None
         if self._incoming.method:
             self._accept_head(self._incoming)
+            if whole and (length := _LENGTH.search(data, at, end)):
+                before, after = data[at : length.start(1)], data[length.end(1) : end]
+                self._known = _KnownHead(bytes(before), bytes(after), self._incoming)
         elif not self._room:
             raise self._too_large("headers")
         return end
@@ -192,7 +217,7 @@ class RequestReader:
             request.complete = not request.length
 
     def _take_body(self, data: bytes | bytearray, at: int) -> int:
-        part = memoryview(data)[at : at + self._missing]
+        part = data[at : at + self._missing]
         self._incoming.body += part
         self._missing -= len(part)
         self._incoming.complete = not self._missing and self._line is None

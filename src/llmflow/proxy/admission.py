@@ -1,7 +1,8 @@
 """Takes all that a request needs in one step, and gives it back and charges it exactly once."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from llmflow.accounting.recorder import Recorder
 from llmflow.clock import Clock
@@ -18,8 +19,7 @@ from llmflow.tenancy.keys import Key
 from llmflow.usage.record import Record
 
 
-@dataclass(slots=True)
-class Call:
+class Call(Struct):
     """Who asks for what."""
 
     id: bytes
@@ -31,14 +31,13 @@ class Call:
     arrived_at: float
 
 
-@dataclass(slots=True)
-class Ticket:
+class Ticket(Struct):
     """What an admitted call holds until it is settled."""
 
     call: Call
     seats: Seats
     held_tokens: int
-    limit_headers: bytes
+    key_use: KeyUse
 
 
 class Admission:
@@ -70,7 +69,7 @@ class Admission:
             batch=call.model.model_class == "batch",
             tokens=inference.estimated_prompt + (inference.max_tokens or 0),
         )
-        return Ticket(call, seats, held_tokens, use.headers(key, now))
+        return Ticket(call, seats, held_tokens, use)
 
     def settle(self, ticket: Ticket, status: int, usage: Usage, upstream: str) -> None:
         call, seats, tokens, now = ticket.call, ticket.seats, usage.tokens, self._clock.monotonic()
@@ -78,7 +77,7 @@ class Admission:
         self._pools[model.pool].release(seats)  # first, since it refuses a second settlement
         cost = model.prices.cost(tokens)
         self._pools.charge(model.pool, key.org, cost, tokens.total, now)
-        self._key_uses[key.id].settle(ticket.held_tokens, tokens.total, now)
+        ticket.key_use.settle(ticket.held_tokens, tokens.total, now)
         record = Record(
             request_id=call.id.decode(),
             ended_at=self._clock.time(),

@@ -1,6 +1,7 @@
 """One try at one upstream. A stream's events go from its socket to the client's inside the callback."""
 
 import asyncio
+from collections.abc import Callable
 
 from llmflow.config.settings import Limits
 from llmflow.dialects.stream import Relay
@@ -21,9 +22,7 @@ class Attempt:
 
     _ended: asyncio.Future[Exception | None]
 
-    def __init__(
-        self, upstream: Upstream, exchange: Exchange, call: Call, limits: Limits, ours: bytes
-    ) -> None:
+    def __init__(self, upstream: Upstream, exchange: Exchange, call: Call, limits: Limits) -> None:
         self.upstream = upstream
         self.status = 0
         self.headers = b""  # for the client: the upstream's that we pass on, and ours
@@ -32,24 +31,28 @@ class Attempt:
         self._exchange = exchange
         self._call = call
         self._limits = limits
-        self._our_headers = ours
+        self._our_headers = b""
         self._connection: ClientConnection | None = None
         self._sent = False
         self._usage: Usage | None = None
 
-    async def run(self, head: bytes, body: bytes, now: float) -> None:
+    async def run(self, head: bytes, body: bytes, now: float, our_headers: Callable[[], bytes]) -> None:
         """Returns with the upstream's whole answer, or with a stream sent up to its last word."""
-        head_due = now + self._limits.upstream_header_timeout
-        if head_due < self._call.arrived_at + self._limits.max_request_duration:
-            self._exchange.interrupt_at(head_due, 502, UNSERVED + ": upstream_header_timeout has passed")
-        else:
-            self._allow_full_duration()
         origin = self.upstream.origin
         self.upstream.inflight += 1
         try:
-            error = await self._send(origin.idle_connection() or await origin.connect(), head, body)
+            self._connection = origin.idle_connection() or await origin.connect()
+            self._connection.send(head, body, self)
+            # All that can wait is done from here on, while the engine is already at work.
+            self._sent = True
+            self._our_headers = our_headers()
+            self._await_head(now)
+            error = await self._ending()
             if isinstance(error, StaleConnection):
-                error = await self._send(await origin.connect(), head, body)
+                self._connection = await origin.connect()
+                self._connection.send(head, body, self)
+                self._sent = True
+                error = await self._ending()
         finally:
             self.upstream.inflight -= 1
             self._exchange.throttle(None)
@@ -66,14 +69,16 @@ class Attempt:
             return self.relay.usage()
         return estimate(self._call.inference) if self._sent and self.status < 300 else NOTHING
 
-    def _send(
-        self, connection: ClientConnection, head: bytes, body: bytes
-    ) -> asyncio.Future[Exception | None]:
-        self._ended = asyncio.get_running_loop().create_future()
-        self._connection = connection
-        self._sent = True
-        connection.send(head, body, self)
+    def _ending(self) -> asyncio.Future[Exception | None]:
+        self._ended = asyncio.Future()
         return self._ended
+
+    def _await_head(self, now: float) -> None:
+        due = now + self._limits.upstream_header_timeout
+        if due < self._call.arrived_at + self._limits.max_request_duration:
+            self._exchange.interrupt_at(due, 502, UNSERVED + ": upstream_header_timeout has passed")
+        else:
+            self._allow_full_duration()
 
     def _allow_full_duration(self) -> None:
         due = self._call.arrived_at + self._limits.max_request_duration

@@ -23,7 +23,7 @@ _ACCEPT = {kind: b"Accept: %b\r\n" % kind for kind in (b"application/json", b"te
 
 
 class Delivery:
-    """`fetch` runs up to the answer's last bytes and `finish` sends them, so that settling comes between."""
+    """`fetch` runs up to the answer's last bytes, and `finish` sends them or the reason there are none."""
 
     def __init__(
         self, exchange: Exchange, ticket: Ticket, settings: Settings, meters: Meters, now: Callable[[], float]
@@ -35,6 +35,7 @@ class Delivery:
         self._meters = meters
         self._now = now
         self._attempt: Attempt | None = None
+        self._overhead = 0.0
 
     @property
     def status(self) -> int:
@@ -58,15 +59,12 @@ class Delivery:
             call.id,
             _ACCEPT.get(self._exchange.headers.get(b"accept", b""), b""),
         )
-        ours = b"X-Llmflow-Priority: %d\r\n%b" % (priority, self._ticket.limit_headers)
         started = self._now()
-        overhead += started - call.arrived_at
-        self._meters.overhead.observe(overhead)
-        if self._settings.expose_overhead_header:
-            ours += b"X-Llmflow-Overhead-Ms: %.3f\r\n" % (overhead * 1000)
+        self._overhead = overhead + started - call.arrived_at
         try:
-            await self._try_each(upstreams, theirs, body, ours)
+            await self._try_each(upstreams, theirs, body)
         finally:
+            self._meters.overhead.observe(self._overhead)
             self._meters.upstream.observe(self._now() - started)
 
     def finish(self) -> None:
@@ -86,7 +84,14 @@ class Delivery:
                 attempt.start_stream(b"")
             exchange.end(DONE if attempt.relay.error is None else data_event(attempt.relay.error))
 
-    async def _try_each(self, upstreams: Sequence[Upstream], theirs: bytes, body: bytes, ours: bytes) -> None:
+    def _our_headers(self) -> bytes:
+        ticket = self._ticket
+        headers = b"X-Llmflow-Priority: %d\r\n" % ticket.seats.priority
+        if self._settings.expose_overhead_header:
+            headers += b"X-Llmflow-Overhead-Ms: %.3f\r\n" % (self._overhead * 1000)
+        return headers + ticket.key_use.headers(ticket.call.key, self._now())
+
+    async def _try_each(self, upstreams: Sequence[Upstream], theirs: bytes, body: bytes) -> None:
         """Retries only work that is known not to be running, so a timeout is final."""
         call = self._ticket.call
         path = call.dialect.path.encode()
@@ -101,11 +106,10 @@ class Delivery:
             if tried:
                 self._meters.retries[call.model.name] += 1
             tried.append(upstream)
-            attempt = self._attempt = Attempt(upstream, self._exchange, call, self._settings.limits, ours)
+            attempt = self._attempt = Attempt(upstream, self._exchange, call, self._settings.limits)
+            head = upstream.origin.head(b"POST", path) + upstream.authorization + theirs
             try:
-                await attempt.run(
-                    upstream.origin.head(b"POST", path) + upstream.authorization + theirs, body, now
-                )
+                await attempt.run(head, body, now, self._our_headers)
             except BadAnswer as error:
                 self._warn(upstream, f"bad answer: {error}")
                 raise Refusal(502, f"{UNREADABLE}: {error}") from None

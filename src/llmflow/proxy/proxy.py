@@ -42,19 +42,21 @@ class Proxy:
         ticket = await self.admission.admit(call)
         delivery = Delivery(exchange, ticket, self.settings, self.meters, now)
         try:
-            await delivery.fetch(self.fleet.by_model[call.model.name], overhead=authenticating)
-        except Refusal as refusal:
-            delivery.refusal = refusal
-        except asyncio.CancelledError:
-            if exchange.interruption is None:
-                raise
-            delivery.refusal = exchange.interruption
+            try:
+                await delivery.fetch(self.fleet.by_model[call.model.name], overhead=authenticating)
+            except Refusal as refusal:
+                delivery.refusal = refusal
+            except asyncio.CancelledError:
+                if exchange.interruption is None:
+                    raise
+                delivery.refusal = exchange.interruption
+            delivery.finish()
         except Exception:
             delivery.refusal = Refusal(500, "internal error")  # for the record; the server answers
             raise
         finally:
+            # Nothing is awaited after the answer ends, so its client's next request finds all settled.
             self.admission.settle(ticket, delivery.status, delivery.usage, delivery.upstream)
-        delivery.finish()
 
     async def list_models(self, exchange: Exchange) -> None:
         await self.authenticator.client(exchange.headers.get(b"authorization"), exchange.peer)

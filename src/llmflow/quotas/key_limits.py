@@ -1,17 +1,11 @@
 """A key's limits: requests in flight, requests per minute and tokens per minute."""
 
-import math
-
 from llmflow.errors import Refusal
 from llmflow.quotas.window import Window
 from llmflow.tenancy.keys import Key
 
-_REQUEST_HEADERS = (
-    b"x-ratelimit-limit-requests: %d\r\n"
-    b"x-ratelimit-remaining-requests: %d\r\n"
-    b"x-ratelimit-reset-requests: %ds\r\n"
-)
-_TOKEN_HEADERS = _REQUEST_HEADERS.replace(b"requests", b"tokens")
+_REQUEST_HEADERS = b"x-ratelimit-limit-requests: %d\r\nx-ratelimit-remaining-requests: %d\r\n"
+_TOKEN_HEADERS = b"x-ratelimit-limit-tokens: %d\r\nx-ratelimit-remaining-tokens: %d\r\n"
 
 
 class KeyUse:
@@ -60,11 +54,7 @@ class KeyUse:
         """OpenAI's `x-ratelimit-*` lines, for the limits that the key has."""
         lines = b""
         if key.rpm:
-            lines += _REQUEST_HEADERS % _figures(self._requests, key.rpm, 0, now)
+            lines += _REQUEST_HEADERS % (key.rpm, max(0, key.rpm - self._requests.count(now)))
         if key.tpm:
-            lines += _TOKEN_HEADERS % _figures(self._tokens, key.tpm, self._held_tokens, now)
+            lines += _TOKEN_HEADERS % (key.tpm, max(0, key.tpm - self._tokens.count(now) - self._held_tokens))
         return lines
-
-
-def _figures(window: Window, limit: int, held: int, now: float) -> tuple[int, int, int]:
-    return limit, max(0, int(limit - window.count(now)) - held), math.ceil(window.wait(0, now))

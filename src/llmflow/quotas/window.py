@@ -6,19 +6,21 @@ MINUTE = 60.0
 class Window:
     """This minute's count, plus the part of the previous minute's that lies within the last 60 seconds."""
 
-    __slots__ = ("_current", "_minute", "_previous")
+    __slots__ = ("_current", "_ends", "_previous")
 
     def __init__(self) -> None:
-        self._minute = 0.0
+        self._ends = 0.0  # when the current minute does
         self._current = self._previous = 0
 
     def add(self, amount: int, now: float) -> None:
-        self._roll(now)
+        if now >= self._ends:
+            self._roll(now)
         self._current += amount
 
     def count(self, now: float) -> float:
-        self._roll(now)
-        return self._current + self._previous * (1 - now % MINUTE / MINUTE)
+        if now >= self._ends:
+            self._roll(now)
+        return self._current + self._previous * ((self._ends - now) / MINUTE)
 
     def wait(self, target: float, now: float) -> float:
         """Seconds until the count is down to `target`, which is not negative, if nothing is added."""
@@ -31,8 +33,6 @@ class Window:
         return minutes * MINUTE - now % MINUTE
 
     def _roll(self, now: float) -> None:
-        minute = now // MINUTE
-        if minute != self._minute:
-            self._previous = self._current if minute == self._minute + 1 else 0
-            self._current = 0
-            self._minute = minute
+        self._previous = self._current if now < self._ends + MINUTE else 0
+        self._current = 0
+        self._ends = (now // MINUTE + 1) * MINUTE

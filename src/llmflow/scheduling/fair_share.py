@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
 
+from msgspec import Struct
+
 from llmflow.scheduling import fair_tree
 from llmflow.scheduling.reservations import apportion
 from llmflow.usage.decay import decayed
@@ -16,8 +18,7 @@ from llmflow.usage.decay import decayed
 _REBASE_HALF_LIVES = 16
 
 
-@dataclass(slots=True, eq=False)
-class Seats:
+class Seats(Struct, eq=False, gc=False):
     """What one request holds."""
 
     org: str

@@ -2,6 +2,7 @@ import pytest
 import uvloop
 from hypothesis import HealthCheck, settings
 
+from llmflow.config.settings import StoreSettings
 from tests.support.clock import FakeClock
 from tests.support.gateway import RunningGateway
 
@@ -32,3 +33,9 @@ async def start_gateway(clock):
     yield start
     for gateway in running:
         await gateway.stop()
+
+
+@pytest.fixture(params=["sqlite"])
+def store_settings(request, tmp_path):
+    """An empty, lasting store of each kind."""
+    return StoreSettings(kind=request.param, path=str(tmp_path / "gateway.db"))

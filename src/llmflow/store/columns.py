@@ -24,10 +24,14 @@ class Instant(TypeDecorator[float]):
     def load_dialect_impl(self, dialect: Dialect) -> TypeEngine[Any]:
         return BigInteger() if dialect.name == "sqlite" else DateTime(timezone=True)
 
-    def process_bind_param(self, value: Any, dialect: Dialect) -> int | datetime:
+    def process_bind_param(self, value: Any, dialect: Dialect) -> int | datetime | None:
+        if value is None:
+            return None
         return round(value * MICRO) if dialect.name == "sqlite" else datetime.fromtimestamp(value, UTC)
 
-    def process_result_value(self, value: Any, dialect: Dialect) -> float:
+    def process_result_value(self, value: Any, dialect: Dialect) -> float | None:
+        if value is None:
+            return None
         return float(value / MICRO if dialect.name == "sqlite" else value.timestamp())
 
 

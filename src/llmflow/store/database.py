@@ -4,8 +4,14 @@ from typing import Any, Protocol
 
 from sqlalchemy import Engine
 
+from llmflow.config.settings import StoreSettings
+
 
 class Database(Protocol):
+    @property
+    def settings(self) -> StoreSettings:
+        """What another process would open it with."""
+
     @property
     def reader(self) -> Engine:
         """Its transactions wait for no writer."""

@@ -11,7 +11,7 @@ from llmflow.store.schema import keys, orgs, projects, teams
 from llmflow.tenancy.keys import Key
 from llmflow.tenancy.names import is_name
 
-_KEYS = select(teams.c.org, *(column for column in keys.c if column is not keys.c.hash)).join_from(
+_KEYS = select(teams.c.org, *(column for column in keys.c if column.name in Key.__struct_fields__)).join_from(
     keys, teams
 )
 # The chain is checked on use, so that no race with the disabling of a parent leaves a key working.
@@ -41,7 +41,7 @@ class Keys:
             if key.project:
                 _check_live_project(connection, key.team, key.project)
             row = asdict(key) | {"hash": secret_hash}
-            del row["org"]
+            del row["org"], row["team_models"]
             connection.execute(keys.insert(), row)
             return replace(key, org=org)
 

@@ -12,7 +12,7 @@ from sqlalchemy import Connection, Engine
 from sqlalchemy.exc import DataError, IntegrityError
 
 from llmflow.clock import Clock
-from llmflow.errors import OperatorError
+from llmflow.errors import OperatorError, Refusal
 from llmflow.store.database import Database
 from llmflow.store.errors import NotFound, Rejected, StoreUnavailable
 
@@ -116,7 +116,7 @@ class Lane:
                 interrupt = partial(self._database.interrupt, connection.connection.driver_connection)
                 with call.running(interrupt):
                     return work(connection)
-        except (StoreUnavailable, NotFound, OperatorError):
+        except (StoreUnavailable, NotFound, OperatorError, Refusal):
             raise
         except _BAD_VALUES as error:
             raise Rejected(f"the store rejected a value: {self._database.explain(error)}") from None

@@ -71,6 +71,22 @@ teams = Table(
     *_required(Boolean, "disabled"),
 )
 
+team_models = Table(
+    "llmflow_team_models",
+    metadata,
+    Column("team", Text, ForeignKey(teams.c.name), primary_key=True),
+    Column("model", Text, primary_key=True),
+)
+
+# What binds the keys of a team's members. A limit of 0 is none.
+team_ceilings = Table(
+    "llmflow_team_ceilings",
+    metadata,
+    Column("team", Text, ForeignKey(teams.c.name), primary_key=True),
+    *_required(BigInteger, "rpm", "tpm", "max_inflight", "max_keys"),
+    *_required(Tags, "tags"),
+)
+
 projects = Table(
     "llmflow_projects",
     metadata,
@@ -78,6 +94,32 @@ projects = Table(
     Column("name", Text, primary_key=True),
     *_required(Instant, "created_at"),
     *_required(Boolean, "disabled"),
+)
+
+users = Table(
+    "llmflow_users",
+    metadata,
+    Column("name", Text, primary_key=True),
+    *_required(Instant, "created_at"),
+    *_required(Boolean, "disabled"),
+)
+
+user_tokens = Table(
+    "llmflow_user_tokens",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("hash", LargeBinary, nullable=False, unique=True),
+    Column("username", Text, ForeignKey(users.c.name), nullable=False),
+    *_required(Instant, "created_at"),
+    *_required(Boolean, "revoked"),
+    Index("llmflow_user_tokens_by_user", "username"),
+)
+
+bindings = Table(
+    "llmflow_bindings",
+    metadata,
+    Column("username", Text, ForeignKey(users.c.name), primary_key=True),
+    *(Column(name, Text, primary_key=True) for name in ("role", "org", "team")),
 )
 
 keys = Table(
@@ -91,7 +133,45 @@ keys = Table(
     *_required(BigInteger, "rpm", "tpm", "max_inflight"),
     *_required(Instant, "created_at"),
     *_required(Boolean, "revoked"),
+    *_required(Tags, "models"),
+    Column("expires_at", Instant),
+    Column("last_used_at", Instant),
+    Column("previous_hash", LargeBinary, unique=True),  # the secret before a rotation
+    Column("previous_expires_at", Instant),
     Index("llmflow_keys_by_team", "team"),
+    Index("llmflow_keys_by_owner", "owner"),
+)
+
+# Amounts are GPU-hours as they were given: up to 1e15 of them, which nano-units would not fit in 64 bits.
+budgets = Table(
+    "llmflow_budget_limits",
+    metadata,
+    *(Column(name, Text, primary_key=True) for name in ("kind", "name", "model", "period")),
+    *_required(Double, "max_cost", "soft_limit", "temp_increase"),
+    Column("temp_expiry", Instant),
+    *_required(Tags, "alert_to"),
+    Column("soft_alerted", Instant),  # the start of the period that was last alerted
+)
+
+# An alert that one channel has yet to take.
+alert_outbox = Table(
+    "llmflow_alert_outbox",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("channel", Text, primary_key=True),
+    *_required(Text, "payload"),
+    *_required(Tags, "recipients"),
+    *_required(Instant, "created_at", "due_at"),
+    *_required(Integer, "attempts"),
+)
+
+# `org`, `team` and `owner` are those of the target, and decide who may see the entry.
+audit = Table(
+    "llmflow_audit",
+    metadata,
+    Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    *_required(Instant, "ts"),
+    *_required(Text, "actor", "action", "target", "org", "team", "owner", "details"),
 )
 
 # No foreign keys: a record is history, and stays true whatever becomes of its key or its team.
@@ -125,6 +205,17 @@ DAILY_TOTALS = (
         *_required(Text, "org", "team", "project", "model", "pool", "key_id", "owner"),
         *_required(Tags, "tags"),
     ),
+)
+
+# By every scope that a budget could name, so that a new budget finds its period's earlier spend.
+daily_by_scope = Table(
+    "llmflow_daily_by_scope",
+    metadata,
+    *_required(Integer, "day"),
+    *_required(Text, "kind", "name", "model"),
+    *_required(BigInteger, "cost_nano"),
+    PrimaryKeyConstraint("kind", "name", "day", "model"),
+    sqlite_with_rowid=False,
 )
 
 past_usage = Table(

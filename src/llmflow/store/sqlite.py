@@ -12,6 +12,7 @@ from typing import Self
 from sqlalchemy import Engine, QueuePool, create_engine, event, select
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
+from llmflow.config.settings import StoreSettings
 from llmflow.errors import OperatorError
 from llmflow.store.migrations import migrate, steps_missing
 from llmflow.store.schema import metadata
@@ -32,6 +33,7 @@ class SqliteDatabase:
     """Opening one blocks, and raises an `OperatorError` that says what is wrong with the file."""
 
     def __init__(self, path: Path, *, mode: str) -> None:
+        self.settings = StoreSettings(kind="sqlite", path=str(path.absolute()))
         self.reader = _engine(path, "ro", "BEGIN")
         self.writer = _engine(path, mode, "BEGIN IMMEDIATE")
 

@@ -1,17 +1,15 @@
 """The store: what outlives the process. Any call may raise `StoreUnavailable`."""
 
 import asyncio
-from pathlib import Path
 from typing import Self
 
 from llmflow.clock import Clock
 from llmflow.config.settings import StoreSettings
-from llmflow.errors import OperatorError
 from llmflow.store.database import Database
 from llmflow.store.keys import Keys
 from llmflow.store.lane import Lane
+from llmflow.store.opening import open_database
 from llmflow.store.records import Records
-from llmflow.store.sqlite import SqliteDatabase, TemporaryDatabase
 from llmflow.store.tenancy import Tenancy
 
 LOOKUP_DEADLINE = 5.0  # a client is waiting
@@ -26,7 +24,7 @@ class Store:
         lookups = Lane(database, database.reader, clock, threads=2, backlog=4096, deadline=LOOKUP_DEADLINE)
         writes = Lane(database, database.writer, clock, threads=1, backlog=1024, deadline=WRITE_DEADLINE)
         reads = Lane(database, database.reader, clock, threads=2, backlog=64, deadline=read_deadline)
-        self._lanes = lookups, writes, reads
+        self.lookups, self.writes, self.reads = self._lanes = lookups, writes, reads
         self._database = database
         self.tenancy = Tenancy(writes, clock)
         self.keys = Keys(lookups, writes, reads)
@@ -35,25 +33,10 @@ class Store:
     @classmethod
     async def open(cls, settings: StoreSettings, clock: Clock, *, read_only: bool = False) -> Self:
         """Creates and migrates the database, unless `read_only`. Raises `OperatorError`."""
-        database = await asyncio.to_thread(_open, settings, read_only)
+        database = await asyncio.to_thread(open_database, settings, read_only)
         return cls(database, clock, READ_ONLY_DEADLINE if read_only else READ_DEADLINE)
 
     async def close(self) -> None:
         """Calls still under way fail."""
         await asyncio.gather(*(lane.close() for lane in self._lanes))
         await asyncio.to_thread(self._database.close)
-
-
-def _open(settings: StoreSettings, read_only: bool) -> Database:
-    match settings:
-        case StoreSettings(kind="memory"):
-            return TemporaryDatabase()
-        case StoreSettings(kind="sqlite", path=str(path)):
-            return (SqliteDatabase.open_read_only if read_only else SqliteDatabase.open)(Path(path))
-        case StoreSettings(kind="sqlite"):
-            raise OperatorError('store kind "sqlite" needs a path')
-        case _:
-            raise OperatorError(
-                f'store kind "{settings.kind}" is not supported by this release; '
-                'use kind = "sqlite" with a path'
-            )

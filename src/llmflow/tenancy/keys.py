@@ -23,6 +23,15 @@ class Key(Struct, frozen=True, gc=False, kw_only=True):
     max_inflight: int = 0
     created_at: float = 0.0  # Unix seconds
     revoked: bool = False
+    expires_at: float | None = None
+    last_used_at: float | None = None
+    models: tuple[str, ...] = ()  # empty is no restriction
+    team_models: tuple[str, ...] = ()  # likewise
+
+    def allows(self, model: str) -> bool:
+        return (not self.models or model in self.models) and (
+            not self.team_models or model in self.team_models
+        )
 
 
 def new_key_id() -> str:

@@ -1,4 +1,4 @@
-"""The tenancy tree, keys, usage records and their running sums."""
+"""The tenancy tree, users, keys, budgets, usage records and their running sums."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,8 @@ def upgrade(op: "Operations") -> None:
         op.create_table("llmflow_schema_version", *_required(sa.Integer, "version")), [{"version": 0}]
     )
     _tenancy(op)
+    _administration(op)
+    _budgets(op)
     _usage(op)
     _sums(op)
 
@@ -51,8 +53,74 @@ def _tenancy(op: "Operations") -> None:
         *_required(sa.BigInteger, "rpm", "tpm", "max_inflight"),
         *_required(_INSTANT, "created_at"),
         *_required(sa.Boolean, "revoked"),
+        *_required(_TAGS, "models"),
+        sa.Column("expires_at", _INSTANT),
+        sa.Column("last_used_at", _INSTANT),
+        sa.Column("previous_hash", sa.LargeBinary, unique=True),
+        sa.Column("previous_expires_at", _INSTANT),
     )
     op.create_index("llmflow_keys_by_team", "llmflow_keys", ["team"])
+    op.create_index("llmflow_keys_by_owner", "llmflow_keys", ["owner"])
+
+
+def _administration(op: "Operations") -> None:
+    op.create_table(
+        "llmflow_team_models",
+        sa.Column("team", sa.Text, sa.ForeignKey("llmflow_teams.name"), primary_key=True),
+        sa.Column("model", sa.Text, primary_key=True),
+    )
+    op.create_table(
+        "llmflow_team_ceilings",
+        sa.Column("team", sa.Text, sa.ForeignKey("llmflow_teams.name"), primary_key=True),
+        *_required(sa.BigInteger, "rpm", "tpm", "max_inflight", "max_keys"),
+        *_required(_TAGS, "tags"),
+    )
+    op.create_table(
+        "llmflow_users",
+        sa.Column("name", sa.Text, primary_key=True),
+        *_required(_INSTANT, "created_at"),
+        *_required(sa.Boolean, "disabled"),
+    )
+    op.create_table(
+        "llmflow_user_tokens",
+        sa.Column("id", sa.Text, primary_key=True),
+        sa.Column("hash", sa.LargeBinary, nullable=False, unique=True),
+        sa.Column("username", sa.Text, sa.ForeignKey("llmflow_users.name"), nullable=False),
+        *_required(_INSTANT, "created_at"),
+        *_required(sa.Boolean, "revoked"),
+    )
+    op.create_index("llmflow_user_tokens_by_user", "llmflow_user_tokens", ["username"])
+    op.create_table(
+        "llmflow_bindings",
+        sa.Column("username", sa.Text, sa.ForeignKey("llmflow_users.name"), primary_key=True),
+        *(sa.Column(name, sa.Text, primary_key=True) for name in ("role", "org", "team")),
+    )
+    op.create_table(
+        "llmflow_audit",
+        sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+        *_required(_INSTANT, "ts"),
+        *_required(sa.Text, "actor", "action", "target", "org", "team", "owner", "details"),
+    )
+
+
+def _budgets(op: "Operations") -> None:
+    op.create_table(
+        "llmflow_budget_limits",
+        *(sa.Column(name, sa.Text, primary_key=True) for name in ("kind", "name", "model", "period")),
+        *_required(sa.Double, "max_cost", "soft_limit", "temp_increase"),
+        sa.Column("temp_expiry", _INSTANT),
+        *_required(_TAGS, "alert_to"),
+        sa.Column("soft_alerted", _INSTANT),
+    )
+    op.create_table(
+        "llmflow_alert_outbox",
+        sa.Column("id", sa.Text, primary_key=True),
+        sa.Column("channel", sa.Text, primary_key=True),
+        *_required(sa.Text, "payload"),
+        *_required(_TAGS, "recipients"),
+        *_required(_INSTANT, "created_at", "due_at"),
+        *_required(sa.Integer, "attempts"),
+    )
 
 
 def _usage(op: "Operations") -> None:
@@ -92,6 +160,14 @@ def _sums(op: "Operations") -> None:
             sa.PrimaryKeyConstraint("day", *(column.name for column in dimensions)),
             sqlite_with_rowid=False,
         )
+    op.create_table(
+        "llmflow_daily_by_scope",
+        *_required(sa.Integer, "day"),
+        *_required(sa.Text, "kind", "name", "model"),
+        *_required(sa.BigInteger, "cost_nano"),
+        sa.PrimaryKeyConstraint("kind", "name", "day", "model"),
+        sqlite_with_rowid=False,
+    )
     op.create_table(
         "llmflow_past_usage",
         sa.Column("pool", sa.Text, primary_key=True),

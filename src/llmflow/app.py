@@ -6,6 +6,9 @@ import os
 from functools import partial
 from typing import Self
 
+from llmflow.accounting.alerts import Alerts
+from llmflow.accounting.budgets import Budgets
+from llmflow.accounting.channels import channels_of
 from llmflow.accounting.recorder import Recorder
 from llmflow.admin.api import admin_handler
 from llmflow.admin.metrics import Metrics
@@ -20,6 +23,7 @@ from llmflow.http.server import Handler, Server, ServerLimits
 from llmflow.proxy.admission import Admission
 from llmflow.proxy.authentication import Authenticator
 from llmflow.proxy.meters import Meters
+from llmflow.proxy.own_usage import OwnUsage
 from llmflow.proxy.proxy import Proxy
 from llmflow.scheduling.pools import Pools
 from llmflow.store.errors import StoreUnavailable
@@ -47,6 +51,9 @@ class Gateway:
         self.pools = Pools(settings, clock.monotonic())
         self.fleet = Fleet(settings, clock)
         self.recorder = Recorder(store, settings, clock)
+        self.alerts = Alerts(store, channels_of(settings.alerts), clock)
+        self.budgets = Budgets(store, self.recorder, self.alerts, settings, clock)
+        self.admission = Admission(self.pools, self.budgets, self.recorder, self.meters, clock)
         self.authenticator = Authenticator(settings, store, self.meters, clock)
         self.server = Server(self._router(), _server_limits(settings), clock, new_request_id)
         self._background: list[asyncio.Task[None]] = []
@@ -63,7 +70,8 @@ class Gateway:
             await store.close()
             raise
         jobs = [probes.watch(upstream, settings.health, clock) for upstream in gateway.fleet.upstreams]
-        gateway._background = [asyncio.create_task(job) for job in [gateway.recorder.run(), *jobs]]
+        jobs += [gateway.recorder.run(), gateway.budgets.run(), gateway.alerts.run()]
+        gateway._background = [asyncio.create_task(job) for job in jobs]
         return gateway
 
     @property
@@ -89,6 +97,7 @@ class Gateway:
         try:
             await self.store.tenancy.declare(self.settings.orgs.values())
             history = await self.store.records.past_usage()
+            await self.budgets.refresh()
         except StoreUnavailable as error:
             raise OperatorError(f"the store cannot be used: {error}") from None
         self.pools.restore(history, self.clock.time(), self.clock.monotonic())
@@ -106,7 +115,7 @@ class Gateway:
             settings=settings,
             authenticator=self.authenticator,
             isolation=Isolation(settings.cache_isolation, settings.cache_salt_key or settings.master_key),
-            admission=Admission(self.pools, self.recorder, self.meters, clock),
+            admission=self.admission,
             fleet=self.fleet,
             meters=self.meters,
             clock=clock,
@@ -117,18 +126,23 @@ class Gateway:
             pools=self.pools,
             fleet=self.fleet,
             recorder=self.recorder,
+            alerts=self.alerts,
             clock=clock,
         )
         routes: dict[str, tuple[str, Handler]] = {
             **{dialect.path: ("POST", partial(proxy.infer, dialect)) for dialect in DIALECTS},
             "/v1/models": ("GET", proxy.list_models),
+            "/v1/me/usage": (
+                "GET",
+                OwnUsage(self.authenticator, self.budgets.ledger, self.store, clock).serve,
+            ),
             "/healthz": ("GET", self._healthz),
             "/metrics": ("GET", metrics.serve),
         }
         return Router(routes, {"/admin/": admin_handler(self.store, self.authenticator, self.pools, clock)})
 
     async def _healthz(self, exchange: Exchange) -> None:
-        if self.recorder.accepting:
+        if self.admission.open:
             exchange.respond(200, TEXT, b"ok\n")
         else:
             exchange.respond(503, TEXT + b"Retry-After: 1\r\n", b"accounting store unreachable\n")

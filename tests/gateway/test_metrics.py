@@ -23,6 +23,7 @@ async def test_names_labels_and_values(gateway):
     key = await gateway.new_key(rpm=2)
     for _ in range(3):
         await gateway.chat(key)
+    gateway.gateway.alerts.raised["team"] += 1
 
     samples = await gateway.samples()
 

@@ -34,6 +34,7 @@ def settings(*models, capacity=4, **changes):
     ]
     defaults = {
         "master_key": MASTER_KEY,
+        "budget_refresh": 1e9,  # or a test that leaps through time would find the budgets stale
         "listen": Address("127.0.0.1", 0),
         "orgs": {org.name: org for org in orgs},
         "pools": {m.pool: Pool(name=m.pool, capacity=capacity) for m in models},

@@ -8,6 +8,8 @@ import asyncio
 import logging
 import math
 from collections import deque
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
 from itertools import islice
 
 import msgspec
@@ -40,6 +42,7 @@ class Recorder:
         # A small queue must not fill up just by waiting for a batch.
         self._enough = min(self._batch_size, math.ceil(self._queue_size / 2))
         self._queue: deque[Record] = deque()
+        self._in_doubt = 0  # records at the head of the queue that a failed write may have stored
         self._due = asyncio.Event()
         self._writing = asyncio.Lock()
         self._drop_logged_at = -math.inf
@@ -85,6 +88,14 @@ class Recorder:
                 await self._clock.sleep(backoff)
                 backoff = min(2 * backoff, LONGEST_BACKOFF)
 
+    @asynccontextmanager
+    async def standing_still(self) -> AsyncIterator[Iterable[Record]]:
+        """Writes nothing meanwhile, and gives the records that the store lacks. Raises `StoreUnavailable`."""
+        async with self._writing:
+            while self._in_doubt:
+                await self._write_batch()
+            yield self._queue
+
     async def _linger(self) -> None:
         self._due.clear()
         timer = self._clock.call_later(LINGER, self._due.set)
@@ -98,16 +109,19 @@ class Recorder:
         batch = list(islice(self._queue, self._next_batch_size))
         if not batch:  # another flush got there first
             return
+        self._in_doubt = max(self._in_doubt, len(batch))
         try:
             await self._store.records.add(batch, self._half_life)
         except Rejected as error:
             if len(batch) > 1:
                 self._next_batch_size = len(batch) // 2
             else:
+                self._in_doubt -= 1
                 self._set_aside(self._queue.popleft(), error)
             return
         for _ in batch:
             self._queue.popleft()
+        self._in_doubt -= len(batch)
         self.written += len(batch)
         self._next_batch_size = min(2 * self._next_batch_size, self._batch_size)
 

@@ -8,6 +8,7 @@ from itertools import accumulate
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.exposition import generate_latest
 
+from llmflow.accounting.alerts import Alerts
 from llmflow.accounting.recorder import Recorder
 from llmflow.clock import Clock
 from llmflow.config.settings import Settings
@@ -48,6 +49,7 @@ class Metrics:
     pools: Pools
     fleet: Fleet
     recorder: Recorder
+    alerts: Alerts
     clock: Clock
 
     async def serve(self, exchange: Exchange) -> None:
@@ -107,6 +109,8 @@ class Metrics:
         yield _histogram("upstream_seconds", "Time from sending to the answer's end.", self.meters.upstream)
 
     def _accounting(self) -> Iterator[Metric]:
+        raised: Series = {(kind,): count for kind, count in self.alerts.raised.items()}
+        yield _counter("soft_budget_alerts", "Soft limits reached.", ("kind",), raised)
         recorder = self.recorder
         yield _gauge("accounting_queue_length", "Records not yet stored.", (), {(): recorder.queue_length})
         yield _counter("accounting_written", "Records stored.", (), {(): recorder.written})

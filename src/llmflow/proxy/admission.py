@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from msgspec import Struct
 
+from llmflow.accounting.budgets import Budgets
 from llmflow.accounting.recorder import Recorder
 from llmflow.clock import Clock
 from llmflow.config.settings import Model
@@ -41,19 +42,32 @@ class Ticket(Struct):
 
 
 class Admission:
-    def __init__(self, pools: Pools, recorder: Recorder, meters: Meters, clock: Clock) -> None:
+    def __init__(
+        self, pools: Pools, budgets: Budgets, recorder: Recorder, meters: Meters, clock: Clock
+    ) -> None:
         self._pools = pools
+        self._budgets = budgets
         self._recorder = recorder
         self._meters = meters
         self._clock = clock
         self._key_uses: defaultdict[str, KeyUse] = defaultdict(KeyUse)  # one for each key that was used
 
+    @property
+    def open(self) -> bool:
+        """False while `fail_closed` refuses every request: it could not be checked, or not be recorded."""
+        return self._budgets.accepting and self._recorder.accepting
+
     async def admit(self, call: Call) -> Ticket:
         """A ticket, which the caller must settle, or a `Refusal` that has taken nothing."""
         key, inference, now = call.key, call.inference, self._clock.monotonic()
-        if not self._recorder.accepting:
+        if not self.open:
             self._meters.denied[key.team, "store_unavailable"] += 1
             raise Refusal(503, "accounting store unreachable", retry_after=1)
+        try:
+            self._budgets.ledger.check(key, call.tags, call.model.name, self._clock.time())
+        except Refusal:
+            self._meters.denied[key.team, "budget"] += 1
+            raise
         use = self._key_uses[key.id]
         try:
             use.check(key, now)
@@ -101,4 +115,5 @@ class Admission:
             stream=call.inference.stream,
         )
         self._recorder.add(record)
+        self._budgets.ledger.charge(record)
         self._meters.count(record)

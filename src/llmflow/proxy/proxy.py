@@ -59,8 +59,9 @@ class Proxy:
             self.admission.settle(ticket, delivery.status, delivery.usage, delivery.upstream)
 
     async def list_models(self, exchange: Exchange) -> None:
-        await self.authenticator.client(exchange.headers.get(b"authorization"), exchange.peer)
-        models = [{"id": name, "object": "model", "owned_by": "llmflow"} for name in self.settings.models]
+        key = await self.authenticator.client(exchange.headers.get(b"authorization"), exchange.peer)
+        names = filter(key.allows, self.settings.models)
+        models = [{"id": name, "object": "model", "owned_by": "llmflow"} for name in names]
         exchange.respond(200, JSON, encode({"object": "list", "data": models}))
 
     def _understand(self, dialect: Dialect, exchange: Exchange, key: Key, body: bytes) -> Call:
@@ -70,7 +71,7 @@ class Proxy:
             raise Refusal(415, "compressed request bodies are not accepted: send no Content-Encoding")
         inference = dialect.parse(body, self.isolation.scope(key), settings.limits.max_sequences)
         model = settings.models.get(inference.model)
-        if model is None:
+        if model is None or not key.allows(model.name):
             raise Refusal(404, "the model does not exist", kind="model_not_found")
         tags = key.tags
         if settings.tags is not None and (

@@ -5,6 +5,7 @@ from typing import Self
 
 from llmflow.clock import Clock
 from llmflow.config.settings import StoreSettings
+from llmflow.store.child import Child
 from llmflow.store.database import Database
 from llmflow.store.keys import Keys
 from llmflow.store.lane import Lane
@@ -24,7 +25,11 @@ class Store:
         lookups = Lane(database, database.reader, clock, threads=2, backlog=4096, deadline=LOOKUP_DEADLINE)
         writes = Lane(database, database.writer, clock, threads=1, backlog=1024, deadline=WRITE_DEADLINE)
         reads = Lane(database, database.reader, clock, threads=2, backlog=64, deadline=read_deadline)
-        self.lookups, self.writes, self.reads = self._lanes = lookups, writes, reads
+        # Budgets fail closed, so their refresh must not wait behind a flood of reads.
+        self.upkeep = Lane(database, database.reader, clock, threads=1, backlog=16, deadline=WRITE_DEADLINE)
+        self.lookups, self.writes, self.reads = lookups, writes, reads
+        self._lanes = lookups, writes, reads, self.upkeep
+        self.child = Child(database.settings, clock, backlog=64, deadline=read_deadline)
         self._database = database
         self.tenancy = Tenancy(writes, clock)
         self.keys = Keys(lookups, writes, reads)
@@ -38,5 +43,5 @@ class Store:
 
     async def close(self) -> None:
         """Calls still under way fail."""
-        await asyncio.gather(*(lane.close() for lane in self._lanes))
+        await asyncio.gather(self.child.close(), *(lane.close() for lane in self._lanes))
         await asyncio.to_thread(self._database.close)

@@ -1,7 +1,9 @@
 """Sums of records. Whole UTC days come from running totals; records are read only at a range's ends."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from datetime import date, timedelta
+from itertools import product
 from typing import Any, NamedTuple
 
 from sqlalchemy import (
@@ -19,19 +21,15 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects import postgresql, sqlite
 
+from llmflow.errors import Refusal
+from llmflow.store import budgets
 from llmflow.store.columns import DAY, UtcDay
+from llmflow.store.last_use import NOTE_LAST_USE
+from llmflow.store.reading import ROWS_PER_FETCH
 from llmflow.store.schema import DAILY_TOTALS, FIGURES, usage
+from llmflow.store.selection import ALL_RECORDS, DIMENSIONS, Part, Selection
 
-# What records can be grouped by, in the order of a report's columns, and the column that holds it.
-DIMENSIONS = {
-    "org": "org",
-    "team": "team",
-    "project": "project",
-    "key": "key_id",
-    "model": "model",
-    "pool": "pool",
-    "tag": "tags",
-}
+_EPOCH = date(1970, 1, 1)
 
 
 class Spend(NamedTuple):
@@ -58,12 +56,12 @@ _FIGURES_OF_RECORDS = (
 
 
 def roll_ups(dialect: str) -> list[Executable]:
-    """Statements that add the records with an id above the parameter `after` to the daily totals."""
-    return [_roll_up(table, dialect) for table in DAILY_TOTALS]
+    """Statements that add the records with an id above the parameter `after` to all that sums them."""
+    return [*(_roll_up(table, dialect) for table in DAILY_TOTALS), budgets.roll_up(dialect), NOTE_LAST_USE]
 
 
 def _roll_up(table: Table, dialect: str) -> Executable:
-    groups = [UtcDay(usage.c.ts) if c.name == "day" else usage.c[c.name] for c in table.primary_key]
+    groups = [_of_record(column.name) for column in table.primary_key]
     fresh = select(*groups, *_FIGURES_OF_RECORDS).where(usage.c.id > bindparam("after")).group_by(*groups)
     insert = sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)
     return insert.from_select(list(table.c), fresh).on_conflict_do_update(
@@ -73,53 +71,75 @@ def _roll_up(table: Table, dialect: str) -> Executable:
 
 
 def spend(
-    connection: Connection, start: float, end: float, group_by: Sequence[str]
+    connection: Connection,
+    start: float,
+    end: float,
+    group_by: Sequence[str],
+    selection: Selection = ALL_RECORDS,
+    max_rows: float = math.inf,
 ) -> dict[tuple[str, ...], Spend]:
-    """The sums of the records with start <= ended_at < end, by their values for `group_by`."""
+    """The sums of the selected records with start <= ended_at < end, by their values for `group_by`."""
     sums: dict[tuple[str, ...], Spend] = {}
-    for query in _queries(start, end, [DIMENSIONS[name] for name in group_by]):
-        for row in connection.execute(query):
-            figures = Spend._make(row[len(group_by) :])
-            if not figures.requests:  # with no grouping, a sum over nothing is still a row
-                continue
-            for group in _groups(row[: len(group_by)], group_by):
-                earlier = sums.get(group)
-                sums[group] = Spend._make(map(int.__add__, earlier, figures)) if earlier else figures
+    columns = [DIMENSIONS[name] for name in group_by]
+    for query in (query for part in selection.parts() for query in _queries(start, end, columns, part)):
+        with connection.execute(query.execution_options(yield_per=ROWS_PER_FETCH)) as rows:
+            for row in rows:
+                figures = Spend._make(row[len(group_by) :])
+                if not figures.requests:  # with no grouping, a sum over nothing is still a row
+                    continue
+                for group in product(*map(_labels, group_by, row)):
+                    earlier = sums.get(group)
+                    sums[group] = Spend._make(map(int.__add__, earlier, figures)) if earlier else figures
+                if len(sums) > max_rows:
+                    raise Refusal(
+                        400,
+                        f"the report would have more than {max_rows:,} rows: ask for a shorter period or "
+                        "fewer dimensions, or use `llmflow-gateway export`, which has no limit",
+                    )
     return sums
 
 
-def _groups(values: Sequence[Any], group_by: Sequence[str]) -> list[tuple[str, ...]]:
+def _labels(dimension: str, value: Any) -> Collection[str]:
     """A request counts once under each of its tags, and under '' if it has none."""
-    if "tag" not in group_by:
-        return [tuple(values)]
-    at = group_by.index("tag")
-    return [(*values[:at], tag, *values[at + 1 :]) for tag in set(values[at]) or [""]]
+    if dimension == "tag":
+        return set(value) or [""]
+    if dimension == "day":
+        return [str(_EPOCH + timedelta(days=int(value)))]
+    return [value]
 
 
-def _queries(start: float, end: float, columns: Sequence[str]) -> Iterator[Select[Any]]:
+def _queries(start: float, end: float, columns: Sequence[str], part: Part) -> Iterator[Select[Any]]:
     first_day, end_day = math.ceil(start / DAY), math.floor(end / DAY)
     if first_day >= end_day:
-        yield _from_records(start, end, columns)
+        yield _from_records(start, end, columns, part)
         return
-    yield _from_totals(first_day, end_day, columns)
+    yield _from_totals(first_day, end_day, columns, part)
     if start < first_day * DAY:
-        yield _from_records(start, first_day * DAY, columns)
+        yield _from_records(start, first_day * DAY, columns, part)
     if end_day * DAY < end:
-        yield _from_records(end_day * DAY, end, columns)
+        yield _from_records(end_day * DAY, end, columns, part)
 
 
-def _from_records(start: float, end: float, columns: Sequence[str]) -> Select[Any]:
-    groups = [usage.c[name] for name in columns]
+def _from_records(start: float, end: float, columns: Sequence[str], part: Part) -> Select[Any]:
+    groups = [_of_record(name) for name in columns]
     return (
-        select(*groups, *_FIGURES_OF_RECORDS).where(usage.c.ts >= start, usage.c.ts < end).group_by(*groups)
+        select(*groups, *_FIGURES_OF_RECORDS)
+        .where(usage.c.ts >= start, usage.c.ts < end, *part.conditions)
+        .group_by(*groups)
     )
 
 
-def _from_totals(first_day: int, end_day: int, columns: Sequence[str]) -> Select[Any]:
-    table = next(table for table in DAILY_TOTALS if all(name in table.c for name in columns))
+def _from_totals(first_day: int, end_day: int, columns: Sequence[str], part: Part) -> Select[Any]:
+    table = next(
+        table for table in DAILY_TOTALS if all(name in table.c for name in (*columns, *part.columns))
+    )
     groups = [table.c[name] for name in columns]
     return (
         select(*groups, *(_sum(table.c[name]) for name in FIGURES))
-        .where(table.c.day >= first_day, table.c.day < end_day)
+        .where(table.c.day >= first_day, table.c.day < end_day, *part.conditions)
         .group_by(*groups)
     )
+
+
+def _of_record(column: str) -> ColumnElement[Any]:
+    return UtcDay(usage.c.ts) if column == "day" else usage.c[column]

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import uvloop
 from hypothesis import HealthCheck, settings
@@ -5,6 +7,7 @@ from hypothesis import HealthCheck, settings
 from llmflow.config.settings import StoreSettings
 from tests.support.clock import FakeClock
 from tests.support.gateway import RunningGateway
+from tests.support.postgres import PostgresServer
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
@@ -35,7 +38,32 @@ async def start_gateway(clock):
         await gateway.stop()
 
 
-@pytest.fixture(params=["sqlite"])
+@pytest.fixture(scope="session", autouse=True)
+def no_other_postgres(tmp_path_factory):
+    """libpq fills in what a DSN leaves out from the environment, and else tries the machine's own server."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("PG")]:
+            patch.delenv(name)
+        patch.setenv("PGHOST", str(tmp_path_factory.mktemp("no-server")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with PostgresServer() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_settings(postgres):
+    """A database of the test's own, with the schema and no rows."""
+    with postgres.database(migrated=True) as dsn:
+        yield StoreSettings(kind="postgres", dsn=dsn)
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
 def store_settings(request, tmp_path):
     """An empty, lasting store of each kind."""
+    if request.param == "postgres":
+        return request.getfixturevalue("postgres_settings")
     return StoreSettings(kind=request.param, path=str(tmp_path / "gateway.db"))

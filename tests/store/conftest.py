@@ -5,9 +5,18 @@ from llmflow.store.store import Store
 from tests.store.samples import ORGS, sqlite_at
 
 
-@pytest.fixture(params=["memory", "sqlite"])
+@pytest.fixture(params=["memory", "sqlite", "postgres"])
 def store_settings(request, tmp_path):
+    if request.param == "postgres":
+        return request.getfixturevalue("postgres_settings")
     return sqlite_at(tmp_path / "store.db") if request.param == "sqlite" else StoreSettings(kind="memory")
+
+
+@pytest.fixture
+def blank_dsn(postgres):
+    """A PostgreSQL database without a table."""
+    with postgres.database() as dsn:
+        yield dsn
 
 
 @pytest.fixture

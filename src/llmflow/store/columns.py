@@ -63,4 +63,4 @@ def _utc_day(day: UtcDay, compiler: SQLCompiler, **options: Any) -> str:
     instant = compiler.process(day.clauses, **options)
     if compiler.dialect.name == "sqlite":
         return f"({instant} / {DAY * MICRO})"
-    return f"floor(extract(epoch FROM {instant}) / {DAY})"
+    return f"(CAST({instant} AT TIME ZONE 'UTC' AS date) - DATE '1970-01-01')"

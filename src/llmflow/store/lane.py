@@ -54,7 +54,6 @@ class _Call:
         finally:
             with self._lock:
                 self._interrupt = None
-        self.check()  # do not commit what its caller was told had failed
 
 
 class Lane:
@@ -112,10 +111,14 @@ class Lane:
     def _transact(self, work: Callable[[Connection], T], call: _Call) -> T:
         try:
             call.check()
-            with self._engine.begin() as connection:
+            with self._engine.connect() as connection:
                 interrupt = partial(self._database.interrupt, connection.connection.driver_connection)
-                with call.running(interrupt):
-                    return work(connection)
+                # Beginning and committing can hang too: on another writer's turn, or on a frozen server.
+                with call.running(interrupt), connection.begin():
+                    call.check()
+                    result = work(connection)
+                    call.check()  # do not commit what its caller was told had failed
+                    return result
         except (StoreUnavailable, NotFound, OperatorError, Refusal):
             raise
         except _BAD_VALUES as error:

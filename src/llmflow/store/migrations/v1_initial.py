@@ -7,8 +7,10 @@ import sqlalchemy as sa
 if TYPE_CHECKING:
     from alembic.operations import Operations
 
+# Text sorts byte by byte, as in SQLite, whatever the server's locale.
+_TEXT = sa.Text(collation="C").with_variant(sa.Text, "sqlite")
 _INSTANT = sa.DateTime(timezone=True).with_variant(sa.BigInteger, "sqlite")
-_TAGS = sa.ARRAY(sa.Text).with_variant(sa.Text, "sqlite")
+_TAGS = sa.ARRAY(sa.Text(collation="C")).with_variant(sa.Text, "sqlite")
 
 
 def upgrade(op: "Operations") -> None:
@@ -25,30 +27,30 @@ def upgrade(op: "Operations") -> None:
 def _tenancy(op: "Operations") -> None:
     op.create_table(
         "llmflow_orgs",
-        sa.Column("name", sa.Text, primary_key=True),
+        sa.Column("name", _TEXT, primary_key=True),
         *_required(_INSTANT, "created_at"),
         *_required(sa.Boolean, "disabled"),
     )
     op.create_table(
         "llmflow_teams",
-        sa.Column("name", sa.Text, primary_key=True),
-        sa.Column("org", sa.Text, sa.ForeignKey("llmflow_orgs.name"), nullable=False),
+        sa.Column("name", _TEXT, primary_key=True),
+        sa.Column("org", _TEXT, sa.ForeignKey("llmflow_orgs.name"), nullable=False),
         *_required(_INSTANT, "created_at"),
         *_required(sa.Boolean, "disabled"),
     )
     op.create_table(
         "llmflow_projects",
-        sa.Column("team", sa.Text, sa.ForeignKey("llmflow_teams.name"), primary_key=True),
-        sa.Column("name", sa.Text, primary_key=True),
+        sa.Column("team", _TEXT, sa.ForeignKey("llmflow_teams.name"), primary_key=True),
+        sa.Column("name", _TEXT, primary_key=True),
         *_required(_INSTANT, "created_at"),
         *_required(sa.Boolean, "disabled"),
     )
     op.create_table(
         "llmflow_keys",
-        sa.Column("id", sa.Text, primary_key=True),
+        sa.Column("id", _TEXT, primary_key=True),
         sa.Column("hash", sa.LargeBinary, nullable=False, unique=True),
-        sa.Column("team", sa.Text, sa.ForeignKey("llmflow_teams.name"), nullable=False),
-        *_required(sa.Text, "project", "owner", "name"),
+        sa.Column("team", _TEXT, sa.ForeignKey("llmflow_teams.name"), nullable=False),
+        *_required(_TEXT, "project", "owner", "name"),
         *_required(_TAGS, "tags"),
         *_required(sa.BigInteger, "rpm", "tpm", "max_inflight"),
         *_required(_INSTANT, "created_at"),
@@ -66,47 +68,47 @@ def _tenancy(op: "Operations") -> None:
 def _administration(op: "Operations") -> None:
     op.create_table(
         "llmflow_team_models",
-        sa.Column("team", sa.Text, sa.ForeignKey("llmflow_teams.name"), primary_key=True),
-        sa.Column("model", sa.Text, primary_key=True),
+        sa.Column("team", _TEXT, sa.ForeignKey("llmflow_teams.name"), primary_key=True),
+        sa.Column("model", _TEXT, primary_key=True),
     )
     op.create_table(
         "llmflow_team_ceilings",
-        sa.Column("team", sa.Text, sa.ForeignKey("llmflow_teams.name"), primary_key=True),
+        sa.Column("team", _TEXT, sa.ForeignKey("llmflow_teams.name"), primary_key=True),
         *_required(sa.BigInteger, "rpm", "tpm", "max_inflight", "max_keys"),
         *_required(_TAGS, "tags"),
     )
     op.create_table(
         "llmflow_users",
-        sa.Column("name", sa.Text, primary_key=True),
+        sa.Column("name", _TEXT, primary_key=True),
         *_required(_INSTANT, "created_at"),
         *_required(sa.Boolean, "disabled"),
     )
     op.create_table(
         "llmflow_user_tokens",
-        sa.Column("id", sa.Text, primary_key=True),
+        sa.Column("id", _TEXT, primary_key=True),
         sa.Column("hash", sa.LargeBinary, nullable=False, unique=True),
-        sa.Column("username", sa.Text, sa.ForeignKey("llmflow_users.name"), nullable=False),
+        sa.Column("username", _TEXT, sa.ForeignKey("llmflow_users.name"), nullable=False),
         *_required(_INSTANT, "created_at"),
         *_required(sa.Boolean, "revoked"),
     )
     op.create_index("llmflow_user_tokens_by_user", "llmflow_user_tokens", ["username"])
     op.create_table(
         "llmflow_bindings",
-        sa.Column("username", sa.Text, sa.ForeignKey("llmflow_users.name"), primary_key=True),
-        *(sa.Column(name, sa.Text, primary_key=True) for name in ("role", "org", "team")),
+        sa.Column("username", _TEXT, sa.ForeignKey("llmflow_users.name"), primary_key=True),
+        *(sa.Column(name, _TEXT, primary_key=True) for name in ("role", "org", "team")),
     )
     op.create_table(
         "llmflow_audit",
         sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
         *_required(_INSTANT, "ts"),
-        *_required(sa.Text, "actor", "action", "target", "org", "team", "owner", "details"),
+        *_required(_TEXT, "actor", "action", "target", "org", "team", "owner", "details"),
     )
 
 
 def _budgets(op: "Operations") -> None:
     op.create_table(
         "llmflow_budget_limits",
-        *(sa.Column(name, sa.Text, primary_key=True) for name in ("kind", "name", "model", "period")),
+        *(sa.Column(name, _TEXT, primary_key=True) for name in ("kind", "name", "model", "period")),
         *_required(sa.Double, "max_cost", "soft_limit", "temp_increase"),
         sa.Column("temp_expiry", _INSTANT),
         *_required(_TAGS, "alert_to"),
@@ -114,9 +116,9 @@ def _budgets(op: "Operations") -> None:
     )
     op.create_table(
         "llmflow_alert_outbox",
-        sa.Column("id", sa.Text, primary_key=True),
-        sa.Column("channel", sa.Text, primary_key=True),
-        *_required(sa.Text, "payload"),
+        sa.Column("id", _TEXT, primary_key=True),
+        sa.Column("channel", _TEXT, primary_key=True),
+        *_required(_TEXT, "payload"),
         *_required(_TAGS, "recipients"),
         *_required(_INSTANT, "created_at", "due_at"),
         *_required(sa.Integer, "attempts"),
@@ -127,9 +129,9 @@ def _usage(op: "Operations") -> None:
     op.create_table(
         "llmflow_usage",
         sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
-        sa.Column("request_id", sa.Text, nullable=False, unique=True),
+        sa.Column("request_id", _TEXT, nullable=False, unique=True),
         *_required(_INSTANT, "ts"),
-        *_required(sa.Text, "org", "team", "project", "key_id", "owner", "model", "pool", "upstream"),
+        *_required(_TEXT, "org", "team", "project", "key_id", "owner", "model", "pool", "upstream"),
         *_required(_TAGS, "tags"),
         *_required(sa.BigInteger, "prompt_tokens", "completion_tokens", "cached_tokens"),
         *_required(sa.BigInteger, "input_price_nano", "output_price_nano", "cached_price_nano", "cost_nano"),
@@ -148,8 +150,8 @@ def _usage(op: "Operations") -> None:
 def _sums(op: "Operations") -> None:
     by_project = ("org", "team", "project", "model", "pool")
     for name, dimensions in {
-        "llmflow_daily_by_project": _required(sa.Text, *by_project),
-        "llmflow_daily_by_key": _required(sa.Text, *by_project, "key_id", "owner") + _required(_TAGS, "tags"),
+        "llmflow_daily_by_project": _required(_TEXT, *by_project),
+        "llmflow_daily_by_key": _required(_TEXT, *by_project, "key_id", "owner") + _required(_TAGS, "tags"),
     }.items():
         op.create_table(
             name,
@@ -163,15 +165,15 @@ def _sums(op: "Operations") -> None:
     op.create_table(
         "llmflow_daily_by_scope",
         *_required(sa.Integer, "day"),
-        *_required(sa.Text, "kind", "name", "model"),
+        *_required(_TEXT, "kind", "name", "model"),
         *_required(sa.BigInteger, "cost_nano"),
         sa.PrimaryKeyConstraint("kind", "name", "day", "model"),
         sqlite_with_rowid=False,
     )
     op.create_table(
         "llmflow_past_usage",
-        sa.Column("pool", sa.Text, primary_key=True),
-        sa.Column("org", sa.Text, primary_key=True),
+        sa.Column("pool", _TEXT, primary_key=True),
+        sa.Column("org", _TEXT, primary_key=True),
         *_required(sa.Double, "cost_nano", "tokens"),
         *_required(_INSTANT, "decayed_to"),
     )

@@ -12,7 +12,7 @@ from tests.support.upstream import DONE, delta, event, usage_event
 
 
 def inference(**changes):
-    return Inference({}, "m", estimated_prompt=7, **changes)
+    return Inference({}, "m", estimated_prompt=7, **{"max_tokens": None} | changes)
 
 
 def relayed(pieces, limit=1000, **changes):
@@ -80,6 +80,19 @@ def test_an_early_total_is_not_taken_for_the_last():
     _, usage, *_ = relayed([usage_event(), delta("a"), delta("b")])
 
     assert usage == (Tokens(100, 12, 40), True)
+
+
+@pytest.mark.parametrize(("max_tokens", "output"), [(None, 2000), (1500, 1500)])
+def test_events_of_many_tokens_are_not_estimated_at_one(max_tokens, output):
+    _, usage, *_ = relayed([delta("a"), delta("b")], tokens_per_event=1000, max_tokens=max_tokens)
+
+    assert usage == (Tokens(7, output), True)
+
+
+def test_an_error_is_an_error_whatever_else_its_event_holds():
+    passed, _, ended, error, _ = relayed([event({"choices": 5, "error": "x"}), DONE])
+
+    assert (passed, ended, error) == (b"", True, b'{"choices":5,"error":"x"}')
 
 
 def test_a_stream_without_usage_is_estimated():

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from hypothesis import given
@@ -36,6 +37,7 @@ values = st.recursive(
     max_leaves=6,
 )
 DECIDED = ["model", "stream", "stream_options", "n", "max_tokens", "max_completion_tokens", "use_beam_search"]
+DECIDED += ["stream_interval", "encoding_format"]
 DECIDED += ["cache_salt", "chat_template_kwargs", "messages", "input", "prompt", "prompt_embeds"]
 dialects = st.sampled_from(DIALECTS)
 
@@ -111,6 +113,10 @@ def test_damaged_bytes_are_refused_or_become_valid_json(dialect, noise, at, cut)
         ({"max_completion_tokens": 2.5}, "max_completion_tokens must be an integer"),
         ({"use_beam_search": True}, "use_beam_search is not available"),
         ({"use_beam_search": "yes"}, "use_beam_search must be a boolean"),
+        ({"stream_interval": "9"}, "stream_interval must be an integer"),
+        ({"x": "uuid", "messages": [0] * 20_001}, "20000 messages and parts at most"),
+        ({"messages": [{"uuid": 0, "content": [0] * 10_000}] * 2}, "20000 messages and parts at most"),
+        (b'{"model":"m","x":"\\ud800\0"}', "not one JSON object"),
         ({"cache_salt": 5}, "cache_salt must be a string"),
         ({"chat_template_kwargs": "x"}, "chat_template_kwargs must be an object"),
         ({"messages": [{"content": [{"uuid": 5}]}]}, "uuid must be a string"),
@@ -148,6 +154,20 @@ def test_a_bom_and_half_an_emoji_are_tolerated():
     sent = rewritten(body)
 
     assert [sent[name] for name in "abcd"] == ["\ufffd", "\U0001f600", "\\ud83d", "\ufffdx"]
+
+
+@given(st.lists(st.sampled_from(["\\ud83d", "\\uDE00", "\\\\", "ud83d", "\\u0041", "x"]), max_size=6))
+def test_exactly_the_lone_surrogates_are_replaced(pieces):
+    text = '"' + "".join(pieces) + '"'
+
+    sent = rewritten(b'{"model":"m","x":%b}' % text.encode())
+
+    assert sent["x"] == re.sub("[\ud800-\udfff]", "\ufffd", json.loads(text))
+
+
+def test_embeddings_without_usage_are_refused():
+    with pytest.raises(Refusal, match="encoding_format must be float or base64"):
+        parse({"encoding_format": "bytes_only"}, EMBEDDINGS)
 
 
 def test_a_template_is_removed_from_the_template_arguments_too():

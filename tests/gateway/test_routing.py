@@ -68,6 +68,7 @@ FAILURES = {
     "503": fail_with(503),
     "reset": lambda request: request.reset(),
     "not HTTP": lambda request: request.writer.write(b"SSH-2.0\r\n"),
+    "not JSON": lambda request: request.respond(200, b"<html>"),
     "head only": lambda request: (request.start(), request.writer.close()),
     "error event": lambda request: request.start(b'data: {"error": {"code": 500}}\n\n'),
 }
@@ -114,9 +115,24 @@ async def test_a_redirect_or_client_error_is_final_and_leaves_health_alone(gatew
     assert {record.cost for record in gateway.records} == {0}
 
 
-async def test_requests_that_fail_everywhere_do_not_empty_the_pool(gateway, upstreams, key):
+async def test_the_one_good_upstream_is_found_behind_more_bad_ones_than_there_are_tries(
+    start_gateway, upstreams
+):
+    gateway = await start_gateway(settings(model(*(fake.url for fake in upstreams)), retries=1))
+    await probed(upstreams)
+    key = await gateway.new_key()
+    upstreams[0].answer = upstreams[1].answer = fail_with(500)
+
+    statuses = [(await gateway.chat(key, seed=n)).status_code for n in range(8)]
+
+    assert statuses == [500] + [200] * 7
+    assert await healthy(gateway, upstreams) == [0, 0, 1]
+
+
+@pytest.mark.parametrize("how", FAILURES)
+async def test_requests_that_fail_everywhere_do_not_empty_the_pool(gateway, upstreams, key, how):
     for fake in upstreams:
-        fake.answer = fail_with(500)
+        fake.answer = FAILURES[how]
 
     for n in range(5):
         await gateway.chat(key, seed=n)
@@ -185,8 +201,19 @@ async def test_a_timeout_is_neither_retried_nor_held_against_the_upstream(start_
     await until(lambda: upstreams[0].requests[0].closed)
 
 
-@pytest.mark.parametrize("body", [b"<html>", b"[]", b'{"pad":"%b"}' % (b"x" * 300), b"[" * 200])
-async def test_an_unreadable_answer_is_502_and_charged_by_estimate(start_gateway, upstream, body):
+@pytest.mark.parametrize(
+    ("body", "charged"),
+    [
+        (b"<html>", False),
+        (b"[" * 200, False),
+        (b'{"error":"x"}', False),
+        (b'{"a":"%b"}' % (b"x" * 300), True),
+    ],
+    ids=["html", "deep", "error", "too large"],
+)
+async def test_an_unreadable_answer_is_502_and_only_a_large_one_is_charged(
+    start_gateway, upstream, body, charged
+):
     gateway = await start_gateway(settings(model(upstream.url), limits=Limits(max_response_bytes=250)))
     upstream.answer = lambda request: request.respond(200, body)
 
@@ -194,7 +221,7 @@ async def test_an_unreadable_answer_is_502_and_charged_by_estimate(start_gateway
 
     assert answer.status_code == 502
     assert answer.json()["error"]["message"].startswith("upstream response unreadable or too large: it is")
-    assert (gateway.records[0].status, gateway.records[0].estimated) == (502, True)
+    assert (gateway.records[0].status, gateway.records[0].cost > 0) == (502, charged)
     await gateway.assert_idle()
 
 

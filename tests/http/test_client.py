@@ -282,7 +282,7 @@ async def test_a_server_that_hangs_up_without_reading_is_an_error_at_once(link):
     link.far.transport.pause_reading()
     recorder = link.send(MEGABYTE * 16)
     link.far.transport.write_eof()
-    assert type(await recorder.ending()) is ConnectionFailed
+    assert type(await recorder.ending()) is TransportError
 
 
 async def test_an_idle_connection_is_retired_4_s_after_its_last_answer(link, clock):
@@ -316,7 +316,7 @@ async def test_the_connection_used_last_is_used_next(script):
 
 
 @pytest.mark.parametrize("noticed", [False, True])
-@pytest.mark.parametrize(("reused", "kind"), [(True, StaleConnection), (False, ConnectionFailed)])
+@pytest.mark.parametrize(("reused", "kind"), [(True, StaleConnection), (False, TransportError)])
 async def test_a_close_without_a_word_is_stale_only_on_a_reused_connection(link, reused, kind, noticed):
     if reused:
         await (await link.ask(HELLO)).ending()

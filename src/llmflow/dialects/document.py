@@ -18,9 +18,9 @@ decode_object = msgspec.json.Decoder(Document).decode
 decode_array = msgspec.json.Decoder(list[Raw]).decode
 encode = msgspec.json.Encoder().encode
 
-# An escaped backslash and a proper pair are matched too, so that neither is mistaken for a lone half.
-_SURROGATES = re.compile(
-    rb"\\(?:\\|u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|(u[dD][89a-fA-F][0-9a-fA-F]{2}))"
+_HIGH, _LOW = rb"[89abAB][0-9a-fA-F]{2}", rb"[c-fC-F][0-9a-fA-F]{2}"
+_LONE_SURROGATE = re.compile(
+    rb"\\u[dD](?:%b(?!\\u[dD]%b)|(?<!\\u[dD]%b\\u[dD])%b)" % (_HIGH, _LOW, _HIGH, _LOW)
 )
 
 
@@ -31,7 +31,11 @@ def decode_leniently(decode: Callable[[bytes | bytearray], T], text: bytes | byt
     except msgspec.ValidationError:
         raise
     except msgspec.DecodeError:
-        return decode(_SURROGATES.sub(lambda found: rb"\ufffd" if found[1] else found[0], text))
+        if b"\0" in text:
+            raise
+        # Escaped backslashes hide behind NUL, which JSON cannot hold, so that none starts an escape.
+        mended = _LONE_SURROGATE.sub(rb"\\ufffd", text.replace(b"\\\\", b"\0"))
+        return decode(mended.replace(b"\0", b"\\\\"))
 
 
 def open_body(body: bytes) -> Document:
@@ -48,7 +52,11 @@ def open_body(body: bytes) -> Document:
     except msgspec.DecodeError as error:
         raise Refusal(400, f"the request body is not one JSON object: {error}") from None
     except RecursionError:
-        raise Refusal(400, "the request body is nested too deeply") from None
+        raise too_deep() from None
+
+
+def too_deep() -> Refusal:
+    return Refusal(400, "the request body is nested too deeply")
 
 
 def starts_with(value: Raw, opening: bytes) -> bool:

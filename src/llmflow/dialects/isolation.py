@@ -2,19 +2,24 @@
 
 import hashlib
 import re
+from collections.abc import Callable
 
 from msgspec import Raw
 
 from llmflow.config.settings import CacheIsolation
 from llmflow.dialects.document import (
     TEXT,
-    Document,
     decode_array,
     decode_object,
     encode,
     starts_with,
+    too_deep,
 )
+from llmflow.errors import Refusal
 from llmflow.tenancy.keys import Key
+
+# Searching a conversation for uuids holds up every other request, for about 2 µs an item.
+MAX_SEARCHED_ITEMS = 20_000
 
 # Text cannot hold a bare quote, so a key named uuid is either spelt out or has an escaped letter.
 _ESCAPED_LETTER = re.compile(rb"\\u00(?:75|69|64)")
@@ -54,31 +59,44 @@ def may_hold_uuid(body: bytes) -> bool:
     return body.find(b'"uuid"') >= 0 or (body.find(b"\\u00") >= 0 and bool(_ESCAPED_LETTER.search(body)))
 
 
-def scope_media(conversation: Raw, scope: Scope, *, batched: bool = True) -> Raw:
-    """Scope the `uuid` of every content part: vLLM's media cache uses it as it stands, without the salt."""
-    if not starts_with(conversation, b"["):
-        return conversation
-    items = decode_array(conversation)
-    for index, item in enumerate(items):
-        if starts_with(item, b"{"):
-            items[index] = _scope_message(decode_object(item), scope)
-        elif batched:
-            items[index] = scope_media(item, scope, batched=False)
-    return Raw(encode(items))
+class MediaScoper:
+    """Scopes the `uuid` of every content part: vLLM's media cache uses it as it stands, without the salt."""
 
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self._items = 0
 
-def _scope_message(message: Document, scope: Scope) -> Raw:
-    if "content" in message and starts_with(message["content"], b"["):
-        parts = [_scope_part(part, scope) for part in decode_array(message["content"])]
-        message["content"] = Raw(encode(parts))
-    return Raw(encode(message))
+    def conversation(self, messages: Raw) -> Raw:
+        """Or a batch of them, which embeddings accept."""
+        try:
+            return self._each(messages, lambda item: self._each(self._message(item), self._message))
+        except RecursionError:
+            raise too_deep() from None
 
+    def _each(self, array: Raw, scoped: Callable[[Raw], Raw]) -> Raw:
+        if not starts_with(array, b"["):
+            return array
+        items = decode_array(array)
+        self._items += len(items)
+        if self._items > MAX_SEARCHED_ITEMS:
+            raise Refusal(
+                400, f"a request with a uuid may have {MAX_SEARCHED_ITEMS} messages and parts at most"
+            )
+        return Raw(encode([scoped(item) if may_hold_uuid(bytes(item)) else item for item in items]))
 
-def _scope_part(raw: Raw, scope: Scope) -> Raw:
-    if not starts_with(raw, b"{"):
-        return raw
-    part = decode_object(raw)
-    uuid = TEXT.read(part, "uuid", "a content part's ")
-    if uuid is not None:
-        part["uuid"] = scope.own(uuid)
-    return Raw(encode(part))
+    def _message(self, raw: Raw) -> Raw:
+        if not starts_with(raw, b"{"):
+            return raw
+        message = decode_object(raw)
+        if "content" in message:
+            message["content"] = self._each(message["content"], self._part)
+        return Raw(encode(message))
+
+    def _part(self, raw: Raw) -> Raw:
+        if not starts_with(raw, b"{"):
+            return raw
+        part = decode_object(raw)
+        uuid = TEXT.read(part, "uuid", "a content part's ")
+        if uuid is not None:
+            part["uuid"] = self._scope.own(uuid)
+        return Raw(encode(part))

@@ -21,7 +21,7 @@ from llmflow.dialects.document import (
     open_body,
 )
 from llmflow.dialects.inference import BYTES_PER_TOKEN, Inference
-from llmflow.dialects.isolation import Scope, may_hold_uuid, scope_media
+from llmflow.dialects.isolation import MediaScoper, Scope, may_hold_uuid
 from llmflow.dialects.stream import Relay
 from llmflow.dialects.usage import Usage, usage_of_answer
 from llmflow.errors import Refusal
@@ -40,6 +40,7 @@ REMOVED_FIELDS = {
 
 # The fields that the gateway decides on, and the type that each must have.
 _READ_ALWAYS: Mapping[str, Kind[Any]] = {"model": TEXT, "cache_salt": TEXT, "chat_template_kwargs": OBJECT}
+_READ_FOR_POOLING: Mapping[str, Kind[Any]] = {**_READ_ALWAYS, "encoding_format": TEXT}
 _READ_FOR_GENERATION: Mapping[str, Kind[Any]] = {
     **_READ_ALWAYS,
     "use_beam_search": BOOLEAN,
@@ -48,6 +49,7 @@ _READ_FOR_GENERATION: Mapping[str, Kind[Any]] = {
     "max_completion_tokens": COUNT,
     "stream": BOOLEAN,
     "stream_options": OBJECT,
+    "stream_interval": POSITIVE,
 }
 
 _TRUE = Raw(b"true")
@@ -64,7 +66,7 @@ class Dialect:
     def parse(self, body: bytes, scope: Scope | None, max_sequences: int) -> Inference:
         """Check every field that the gateway decides on, and take out what a client may not set."""
         fields = open_body(body)
-        kinds = _READ_FOR_GENERATION if self.generates else _READ_ALWAYS
+        kinds = _READ_FOR_GENERATION if self.generates else _READ_FOR_POOLING
         values: dict[str, Any] = {}
         for name in list(fields):
             if name in kinds:
@@ -81,6 +83,8 @@ class Dialect:
         inference = Inference(fields, values["model"], len(body) // BYTES_PER_TOKEN)
         if self.generates:
             _read_generation(inference, values)
+        elif values.get("encoding_format") not in (None, "float", "base64"):
+            raise Refusal(400, "encoding_format must be float or base64: other answers carry no usage")
         if self.prompt_fields:
             inference.sequences *= max(1, sum(_count(fields.get(name, NULL)) for name in self.prompt_fields))
         if inference.sequences > max_sequences:
@@ -93,7 +97,7 @@ class Dialect:
             fields["cache_salt"] = scope.own(salt) if salt else scope.salt
             if self.message_fields and may_hold_uuid(body):
                 for name in fields.keys() & self.message_fields:
-                    fields[name] = scope_media(fields[name], scope)
+                    fields[name] = MediaScoper(scope).conversation(fields[name])
         return inference
 
     def relay(self, inference: Inference, max_event_bytes: int) -> Relay:
@@ -118,6 +122,7 @@ def _read_generation(inference: Inference, values: Mapping[str, Any]) -> None:
         inference.wants_usage = bool(BOOLEAN.read(options, "include_usage", "stream_options."))
     if values.get("stream"):
         inference.stream = True
+        inference.tokens_per_event = values.get("stream_interval") or 1
         if not inference.wants_usage:
             options.pop("continuous_usage_stats", None)  # it did nothing until we asked for usage
         options["include_usage"] = _TRUE

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from llmflow.dialects.usage import BadAnswer
+from llmflow.dialects.usage import TooLarge
 
 
 class EventSplitter:
@@ -41,7 +41,7 @@ class EventSplitter:
             end = pending.find(b"\n\n", searched)
             # An unfinished event is judged by the least that it can come to, so no split changes the verdict.
             if (end + 2 if end >= 0 else len(pending) + 1) > self._max_event_bytes:
-                raise BadAnswer("an event is larger than max_response_bytes")
+                raise TooLarge("an event is larger than max_response_bytes")
             if end < 0:
                 return
             event = bytes(pending[:end])

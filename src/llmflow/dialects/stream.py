@@ -70,17 +70,18 @@ class Relay:
         return int(found[1]) if found else 502
 
     def usage(self) -> Usage:
-        """The engine's total, or else its running counts, plus a token for each event that came later."""
+        """The engine's total, or else its running counts, plus an estimate for the events that came later."""
+        uncounted = self._inference.bounded_output(self._events * self._inference.tokens_per_event)
         if self._final is not None:
-            tokens = replace(self._final, completion=self._final.completion + self._events)
+            tokens = replace(self._final, completion=self._final.completion + uncounted)
             return Usage(tokens, estimated=self._events > 0)
         if not self._running:
-            return estimate(self._inference, self._events)
+            return estimate(self._inference, uncounted)
         prompts = {index // self._inference.choices: tokens for index, tokens in self._running.items()}
         completion = sum(tokens.completion for tokens in self._running.values())
         counted = Tokens(
             sum(tokens.prompt for tokens in prompts.values()),
-            completion + self._events,
+            completion + uncounted,
             sum(tokens.cached for tokens in prompts.values()),
         )
         whole = self.ended and self.error is None and self.fault is None and not self._events
@@ -103,12 +104,12 @@ class Relay:
         """What to send in place of an event that reports usage or an error. None for any other."""
         try:
             chunk = decode_leniently(decode_object, payload)
+            if chunk.get("error", NULL) != NULL:
+                self.ended, self.error = True, payload
+                return b""
             choices = _decode_choices(chunk.get("choices", NULL))
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             return None
-        if chunk.get("error", NULL) != NULL:
-            self.ended, self.error = True, payload
-            return b""
         usage = chunk.pop("usage", NULL)
         if usage == NULL:
             return None

@@ -16,6 +16,10 @@ class BadAnswer(Exception):
     """An upstream's answer cannot be passed on. The text says why, and quotes none of it."""
 
 
+class TooLarge(BadAnswer):
+    """It is over `max_response_bytes`, as any other upstream's would be."""
+
+
 class Usage(NamedTuple):
     tokens: Tokens
     estimated: bool
@@ -36,6 +40,7 @@ class _Reported(Struct, gc=False):
 
 class _Answer(Struct, gc=False):
     usage: Raw = NULL
+    error: Raw = NULL
 
 
 _decode_reported = msgspec.json.Decoder(_Reported).decode
@@ -59,11 +64,12 @@ def estimate(inference: Inference, output: int = 0) -> Usage:
 
 def usage_of_answer(answer: bytes | bytearray, inference: Inference, estimated_output: int) -> Usage:
     try:
-        tokens = reported_tokens(decode_leniently(_decode_answer, answer).usage)
+        decoded = decode_leniently(_decode_answer, answer)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         raise BadAnswer("it is not a JSON object") from None
+    tokens = reported_tokens(decoded.usage)
     if tokens is not None:
         return Usage(tokens, estimated=False)
-    if inference.max_tokens is not None:
-        estimated_output = min(estimated_output, inference.max_tokens * inference.sequences)
-    return estimate(inference, estimated_output)
+    if decoded.error != NULL:
+        raise BadAnswer("it is an error with the status of a success")
+    return estimate(inference, inference.bounded_output(estimated_output))

@@ -28,10 +28,10 @@ class TransportError(Exception):
 
 
 class ConnectionFailed(TransportError):
-    pass
+    """No connection could be opened, so the request cannot be the cause."""
 
 
-class StaleConnection(ConnectionFailed):
+class StaleConnection(TransportError):
     """A kept-alive connection closed without a word: the server was probably retiring it."""
 
 
@@ -230,7 +230,7 @@ class ClientConnection(asyncio.Protocol):
     def _closed_early(self) -> TransportError:
         if self._heard:
             return TransportError("the connection closed in the middle of the answer")
-        kind = StaleConnection if self._reused else ConnectionFailed
+        kind = StaleConnection if self._reused else TransportError
         return kind("the connection closed before any answer")
 
     def _fail(self, error: Exception) -> None:

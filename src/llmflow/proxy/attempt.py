@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from llmflow.config.settings import Limits
 from llmflow.dialects.stream import Relay
-from llmflow.dialects.usage import NOTHING, BadAnswer, Usage, estimate
+from llmflow.dialects.usage import NOTHING, TooLarge, Usage, estimate
 from llmflow.http.client import ClientConnection, StaleConnection, TransportError
 from llmflow.http.exchange import JSON, Exchange
 from llmflow.proxy.admission import Call
@@ -104,7 +104,7 @@ class Attempt:
         if relay is None:
             self.body += data
             if len(self.body) > self._limits.max_response_bytes:
-                raise BadAnswer("it is larger than max_response_bytes")
+                raise TooLarge("it is larger than max_response_bytes")
             return
         events = relay.feed(data)
         if events:
@@ -120,17 +120,13 @@ class Attempt:
         if self.relay is not None:
             self.on_error(TransportError("the stream ended before [DONE]"))
             return
-        try:
-            if self.status < 300:
-                self._usage = self._call.dialect.usage(self._call.inference, self.body)
-        except BadAnswer as error:
-            self._end(error)
-        else:
-            self._end(None)
+        if self.status < 300:
+            self._usage = self._call.dialect.usage(self._call.inference, self.body)
+        self._end(None)
 
     def on_error(self, error: Exception) -> None:
         self._connection = None
-        if isinstance(error, TransportError) and not self._exchange.started:
+        if not isinstance(error, TooLarge) and not self._exchange.started:
             self._sent = False  # the engine lost the work, and nobody saw any of it
         self._end(error)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from llmflow.config.settings import Settings
 from llmflow.dialects.sse import data_event
 from llmflow.dialects.stream import DONE
-from llmflow.dialects.usage import NOTHING, BadAnswer, Usage
+from llmflow.dialects.usage import NOTHING, BadAnswer, TooLarge, Usage
 from llmflow.errors import CLIENT_LEFT, Refusal
 from llmflow.http.client import ConnectionFailed, TransportError
 from llmflow.http.exchange import Exchange
@@ -110,11 +110,12 @@ class Delivery:
             head = upstream.origin.head(b"POST", path) + upstream.authorization + theirs
             try:
                 await attempt.run(head, body, now, self._our_headers)
-            except BadAnswer as error:
-                self._warn(upstream, f"bad answer: {error}")
+            except TooLarge as error:
                 raise Refusal(502, f"{UNREADABLE}: {error}") from None
-            except TransportError as error:
-                self._warn(upstream, error.detail)
+            except (TransportError, BadAnswer) as error:
+                self._warn(
+                    upstream, error.detail if isinstance(error, TransportError) else f"bad answer: {error}"
+                )
                 failure = Refusal(502, f"{UNREADABLE if attempt.status else UNSERVED}: {error}")
                 if isinstance(error, ConnectionFailed):
                     upstream.health.unreachable(self._now())
@@ -127,6 +128,7 @@ class Delivery:
                 self._warn(upstream, f"status {attempt.status}")
                 suspects.append(upstream)
                 server_error = attempt
+            upstream.health.failed_last = True
             if self._exchange.started:
                 server_error = attempt if server_error is attempt else None
                 break

@@ -1,7 +1,7 @@
 """Which upstreams may be used, and which of them gets a request."""
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Sequence
 from typing import Protocol, TypeVar
 
 STRIKES = 3
@@ -14,9 +14,10 @@ class Health:
     in a row: one request may be at fault itself. A good probe or a good answer brings it back.
     """
 
-    __slots__ = ("_cooldown", "_probed_well", "_sidelined_until", "_strikes")
+    __slots__ = ("_cooldown", "_probed_well", "_sidelined_until", "_strikes", "failed_last")
 
     def __init__(self, cooldown: float) -> None:
+        self.failed_last = False  # whoever was at fault
         self._cooldown = cooldown
         self._probed_well = True
         self._sidelined_until = -math.inf
@@ -33,6 +34,7 @@ class Health:
     def answered(self) -> None:
         self._sidelined_until = -math.inf
         self._strikes.clear()
+        self.failed_last = False
 
     def unreachable(self, now: float) -> None:
         self._sidelined_until = now + self._cooldown
@@ -53,11 +55,16 @@ class Candidate(Protocol):
 C = TypeVar("C", bound=Candidate)
 
 
-def least_in_flight(upstreams: Sequence[C], tried: Container[C], now: float) -> C | None:
-    """The least loaded untried upstream, the first on a tie. A sidelined one is better than none."""
-    best, best_load = None, (True, math.inf)
+def least_in_flight(upstreams: Sequence[C], tried: Collection[C], now: float) -> C | None:
+    """The least loaded untried upstream, the first on a tie. A sidelined one is better than none.
+
+    An upstream that fails quickly always looks idle. So a retry prefers one whose last answer was good,
+    which both serves the request and shows that the failure was the first upstream's fault.
+    """
+    best, best_load = None, (True, True, math.inf)
     for upstream in upstreams:
-        load = (not upstream.health.available(now), upstream.inflight)
+        health = upstream.health
+        load = (not health.available(now), health.failed_last and len(tried) > 0, upstream.inflight)
         if load < best_load and upstream not in tried:
             best, best_load = upstream, load
     return best

@@ -208,13 +208,14 @@ DAILY_TOTALS = (
 )
 
 # By every scope that a budget could name, so that a new budget finds its period's earlier spend.
-daily_by_scope = Table(
-    "llmflow_daily_by_scope",
+period_totals = Table(
+    "llmflow_period_totals",
     metadata,
-    *_required(Integer, "day"),
+    *_required(Text, "period"),
+    *_required(Integer, "first_day"),
     *_required(Text, "kind", "name", "model"),
     *_required(BigInteger, "cost_nano"),
-    PrimaryKeyConstraint("kind", "name", "day", "model"),
+    PrimaryKeyConstraint("period", "first_day", "kind", "name", "model"),
     sqlite_with_rowid=False,
 )
 

@@ -163,11 +163,12 @@ def _sums(op: "Operations") -> None:
             sqlite_with_rowid=False,
         )
     op.create_table(
-        "llmflow_daily_by_scope",
-        *_required(sa.Integer, "day"),
-        *_required(_TEXT, "kind", "name", "model"),
+        "llmflow_period_totals",
+        *_required(sa.Text, "period"),
+        *_required(sa.Integer, "first_day"),
+        *_required(sa.Text, "kind", "name", "model"),
         *_required(sa.BigInteger, "cost_nano"),
-        sa.PrimaryKeyConstraint("kind", "name", "day", "model"),
+        sa.PrimaryKeyConstraint("period", "first_day", "kind", "name", "model"),
         sqlite_with_rowid=False,
     )
     op.create_table(

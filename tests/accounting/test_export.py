@@ -1,38 +1,38 @@
 import asyncio
+import csv
+import io
 import json
 import os
+import random
 import subprocess
 import sys
+import tracemalloc
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
+from llmflow.accounting.bill import bill
+from llmflow.accounting.formats import format_named
+from llmflow.accounting.report import Query
 from llmflow.cli.export import export
 from llmflow.errors import OperatorError
 from llmflow.store.store import Store
-from tests.store.samples import WEEK, record, sqlite_at
+from llmflow.tenancy.visibility import EVERYTHING
+from tests.accounting.site import write_config
+from tests.store.samples import DAY, OCTOBER_1, WEEK, record, sqlite_at
 
 ARGUMENTS = ["-c", "gateway.hcl", "--from", "2026-10-01", "--to", "2026-11-01"]
 HEADER = (
     "from,to,team,pool,requests,prompt_tokens,completion_tokens,cached_tokens,gpu_hours,estimated_requests\n"
 )
-CONFIG = """
-master_key_file = "secret"
-pool "m" { capacity = 1 }
-model "m" {
-  key_file = "secret"
-  upstream "u" { base_url = "http://127.0.0.1:8000" }
-}
-"""
-SQLITE = 'store {\n  kind = "sqlite"\n  path = "store.db"\n}\n'
 
 
 @pytest.fixture(autouse=True)
 def site(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "secret").write_text("a" * 40)
-    (tmp_path / "gateway.hcl").write_text(CONFIG + SQLITE)
+    write_config(tmp_path, sqlite_at("store.db"))
     return tmp_path
 
 
@@ -88,7 +88,7 @@ async def test_a_full_disk_is_named(serving, full_disk):
 
 
 def test_the_memory_store_gives_an_empty_report(site):
-    (site / "gateway.hcl").write_text(CONFIG)
+    write_config(site, None)
     result = run()
     assert (result.exit_code, result.stdout) == (0, HEADER)
     assert "the memory store keeps no records" in result.stderr
@@ -112,3 +112,81 @@ def test_export_neither_creates_nor_migrates(site):
 def test_bad_options(option, message):
     with pytest.raises(OperatorError, match=message):
         run(option, "nonsense")
+
+
+def test_records_cannot_be_grouped():
+    with pytest.raises(OperatorError, match="takes no --group-by"):
+        run("--records", "--group-by", "org")
+
+
+@pytest.fixture
+async def store(site, store_settings, clock):
+    write_config(site, store_settings)
+    store = await Store.open(store_settings, clock)
+    yield store
+    await store.close()
+
+
+async def test_a_bill_s_line_has_all_that_its_cost_depends_on(store):
+    who = {"project": "p", "owner": "+u1@example.org", "tags": ("-a", "b"), "model": "=llama"}
+    await store.records.add([record(request_id="llmf-1", estimated=True, status=499, **who)], WEEK)
+
+    assert run("--records").stdout.splitlines() == [
+        "request_id,time,org,team,project,key,user,model,pool,upstream,tags,prompt_tokens,completion_tokens,"
+        "cached_tokens,input_per_mtok,output_per_mtok,cached_per_mtok,gpu_hours,estimated,status,latency_ms,"
+        "priority,borrowing,stream",
+        "llmf-1,2026-10-15T12:00:00.000000Z,etabA,lab-nlp,p,k_1,'+u1@example.org,'=llama,b300,gpu01,"
+        '"\'-a,b",100,20,40,0.020000000,0.200000000,0.002000000,0.000005280,1,499,12,0,0,0',
+    ]
+    (line,) = json.loads(run("--records", "--format", "json").stdout)["rows"]
+    expected = {"user": "+u1@example.org", "tags": ["-a", "b"], "gpu_hours": 0.00000528, "priority": 0}
+    assert {name: line[name] for name in expected} == expected
+    assert line["estimated"] is True
+    assert json.loads(run("--records", "--format", "json", "--org", "nobody").stdout)["rows"] == []
+
+
+async def test_the_lines_add_up_exactly_to_the_report_under_every_filter(store):
+    chance = random.Random(1)
+    fields = {"org": "org", "team": "team", "key": "key_id", "user": "owner", "model": "model"}
+    records = [
+        record(
+            ended_at=OCTOBER_1 + chance.randrange(31 * DAY),
+            cost=chance.randrange(10**15),
+            **{field: chance.choice("abc") for field in fields.values()},
+        )
+        for _ in range(200)
+    ]
+    await store.records.add(records, WEEK)
+    cases = [([f"--{name}=a"], [r for r in records if getattr(r, fields[name]) == "a"]) for name in fields]
+    cases += [(["--org=a", "--org=b", "--user=c"], [r for r in records if r.org != "c" and r.owner == "c"])]
+
+    def json_hours(*options):
+        rows = json.loads(run(*options, "--format=json").stdout, parse_float=Decimal)["rows"]
+        return sum(row["gpu_hours"] for row in rows)
+
+    for filters, wanted in cases:
+        hours = Decimal(sum(r.cost for r in wanted)) / 10**9
+        assert json_hours(*filters) == json_hours("--records", *filters) == hours
+        for name, separator in ("csv", ","), ("parsable2", "|"):
+            text = io.StringIO(run("--records", *filters, "--format", name).stdout)
+            assert (
+                sum(Decimal(line["gpu_hours"]) for line in csv.DictReader(text, delimiter=separator)) == hours
+            )
+
+
+async def test_a_longer_bill_takes_no_more_memory(store, monkeypatch):
+    monkeypatch.setattr("llmflow.store.lines.ROWS_PER_FETCH", 100)
+    await store.records.add([record(ended_at=OCTOBER_1 + n * DAY / 300) for n in range(3000)], WEEK)
+
+    def peak(connection, end):
+        tracemalloc.start()
+        try:
+            table = bill(connection, Query.parse("2026-10-01", end, ""), EVERYTHING)
+            return sum(1 for _ in format_named("csv").render(table)) - 1, tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    few, short = await store.reads.run(lambda connection: peak(connection, "2026-10-02"))
+    many, long = await store.reads.run(lambda connection: peak(connection, "2026-11-01"))
+    assert (few, many) == (300, 3000)
+    assert long < 2 * short

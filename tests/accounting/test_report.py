@@ -1,13 +1,17 @@
 import csv
 import io
+import itertools
 import json
 from decimal import Decimal
 
 import pytest
 
 from llmflow.accounting.formats import format_named
-from llmflow.accounting.report import Query, spend_report
+from llmflow.accounting.report import Query, render_report, summary
 from llmflow.errors import Refusal
+from llmflow.store.selection import DIMENSIONS
+from llmflow.store.store import Store
+from llmflow.tenancy.visibility import EVERYTHING, Visibility
 from llmflow.usage.cost import Tokens
 from tests.store.samples import DAY, OCTOBER_1, WEEK, record
 
@@ -16,11 +20,23 @@ FIGURES = "requests,prompt_tokens,completion_tokens,cached_tokens,gpu_hours,esti
 
 
 @pytest.fixture
+async def store(store_settings, clock):
+    store = await Store.open(store_settings, clock)
+    yield store
+    await store.close()
+
+
+async def rendered(store, query, format_name="csv"):
+    """What `render_report` gives, without the wait for a child process to start."""
+    table = await store.reads.run(lambda connection: summary(connection, query, EVERYTHING))
+    return b"".join(format_named(format_name).render(table)).decode()
+
+
+@pytest.fixture
 def report(store):
     async def report(records, group_by, format_name="csv"):
         await store.records.add(records, WEEK)
-        query = Query.parse("2026-10-01", "2026-11-01", group_by)
-        return format_named(format_name).render(await spend_report(store, query)).decode()
+        return await rendered(store, Query.parse("2026-10-01", "2026-11-01", group_by), format_name)
 
     return report
 
@@ -87,17 +103,18 @@ async def test_rows_are_in_byte_order(report):
 
 @pytest.mark.parametrize(("format_name", "separator"), [("csv", ","), ("parsable2", "|")])
 async def test_text_stays_text_in_a_spreadsheet(report, format_name, separator):
-    formulas, awkward = ["\tx", "\rx", "+1", "-lab", "=1+1", "@x"], ['a"b', "a,b", "a=b", "a|b"]
+    formulas = ["\tx", "\nx", "\rx", " =1", "+1@example.org", "-lab", "=1+1", "@x", "\uff1d1"]
+    awkward = ['a"b', "a,b", "a=b", "a|b"]
     text = await report([record(model=name) for name in formulas + awkward], "model", format_name)
-    assert column(text, "model", separator) == [f"'{name}" for name in formulas] + awkward
-    assert [
-        row["model"] for row in json.loads(await report([], "model", "json"))["rows"]
-    ] == formulas + awkward
+    assert sorted(column(text, "model", separator)) == sorted([f"'{name}" for name in formulas] + awkward)
+    assert [row["model"] for row in json.loads(await report([], "model", "json"))["rows"]] == sorted(
+        formulas + awkward
+    )
 
 
 def test_dimensions_come_once_and_in_a_fixed_order():
-    query = Query.parse("2026-10-01", "2026-11-01", "tag, pool,model,key,,project,team,org,team")
-    assert query.group_by == ("org", "team", "project", "key", "model", "pool", "tag")
+    query = Query.parse("2026-10-01", "2026-11-01", "day,user,tag, pool,model,key,,project,team,org,team")
+    assert query.group_by == ("org", "team", "project", "key", "model", "pool", "tag", "user", "day")
 
 
 @pytest.mark.parametrize(
@@ -113,8 +130,8 @@ def test_dimensions_come_once_and_in_a_fixed_order():
 )
 async def test_times(store, text, utc):
     await store.records.add([record()], WEEK)
-    report = await spend_report(store, Query.parse(text, "9999-12-31T23:59:59Z", "org"))
-    assert column(format_named("csv").render(report).decode(), "from") == [utc + "Z"]
+    report = await rendered(store, Query.parse(text, "9999-12-31T23:59:59Z", "org"))
+    assert column(report, "from") == [utc + "Z"]
 
 
 @pytest.mark.parametrize(
@@ -144,3 +161,49 @@ def test_unknown_names_come_with_the_choices():
         Query.parse("2026-10-01", "2026-11-01", "team,Org")
     with pytest.raises(Refusal, match="unknown format 'xml': choose from csv, parsable2, json"):
         format_named("xml")
+
+
+def test_a_filter_must_be_text_that_a_store_can_hold():
+    for value in "a\0", "\udcff":
+        with pytest.raises(Refusal, match="model must be UTF-8 text without NUL"):
+            Query.parse("2026-10-01", "2026-11-01", "", model=[value])
+
+
+async def test_by_user_and_day(report):
+    records = [
+        record(owner="u1@example.org", ended_at=OCTOBER_1 + DAY - 0.000001),
+        record(owner="u1@example.org", ended_at=OCTOBER_1 + DAY),
+        record(ended_at=OCTOBER_1 + 9 * DAY),
+    ]
+    assert (await report(records, "day,user,org")).splitlines() == [
+        f"from,to,org,user,day,{FIGURES}",
+        f"{PERIOD},etabA,,2026-10-10,1,100,20,40,0.000005,0",
+        f"{PERIOD},etabA,u1@example.org,2026-10-01,1,100,20,40,0.000005,0",
+        f"{PERIOD},etabA,u1@example.org,2026-10-02,1,100,20,40,0.000005,0",
+    ]
+
+
+async def test_the_child_shows_each_caller_their_own_in_every_grouping_and_format(store):
+    hour = 10**9
+    records = [
+        record(cost=1 * hour),
+        record(cost=2 * hour, team="lab-vision", owner="u1"),
+        record(cost=4 * hour, org="etabB", team="lab-chem", owner="u1"),
+        record(cost=8 * hour, org="etabB", team="lab-chem", owner="u2"),
+    ]
+    await store.records.add(records, WEEK)
+    hours_seen = {
+        EVERYTHING: 15,
+        Visibility(): 0,
+        Visibility(orgs=frozenset({"etabB"})): 12,
+        Visibility(teams=frozenset({"lab-nlp"})): 1,
+        Visibility(owner="u1"): 6,
+        Visibility(orgs=frozenset({"etabA"}), teams=frozenset({"lab-vision"}), owner="u1"): 7,
+    }
+    for (visibility, hours), group_by in itertools.product(hours_seen.items(), ["", *DIMENSIONS]):
+        query = Query.parse("2026-10-01", "2026-11-01", group_by)
+        for name, separator in ("csv", ","), ("parsable2", "|"):
+            text = (await render_report(store, query, name, visibility)).decode()
+            assert sum(map(Decimal, column(text, "gpu_hours", separator))) == hours
+        rows = json.loads(await render_report(store, query, "json", visibility))["rows"]
+        assert sum(row["gpu_hours"] for row in rows) == hours

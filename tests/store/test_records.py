@@ -2,14 +2,11 @@ import asyncio
 import math
 
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 from msgspec.structs import replace
 from sqlalchemy import select
 
 from llmflow.store.errors import Rejected, StoreUnavailable
 from llmflow.store.schema import DAILY_TOTALS, past_usage, usage
-from llmflow.store.totals import DIMENSIONS
 from llmflow.usage.cost import Prices, Tokens
 from llmflow.usage.decay import PastUsage
 from tests.store.samples import DAY, OCTOBER_1, WEEK, record
@@ -86,15 +83,6 @@ async def test_a_rejected_batch_leaves_nothing_behind(store, sql, fault):
     assert [sql(select(table)) for table in (usage, past_usage, *DAILY_TOTALS)] == [[]] * 4
 
 
-async def test_whole_days_are_reported_without_reading_a_record(store, sql):
-    await store.records.add([record(tags=("a",))], WEEK)
-    sql(usage.delete())
-    for dimension in DIMENSIONS:
-        assert list((await store.records.spend(*OCTOBER, [dimension])).values()) == [
-            (1, 100, 20, 40, 5280, 0)
-        ]
-
-
 async def test_past_usage_decays_by_pool_and_org(store, clock):
     assert await store.records.past_usage() == []
     await store.records.add([record(cost=800), record(cost=7, org="etabB"), record(cost=9, pool="a")], WEEK)
@@ -122,49 +110,3 @@ async def test_a_closed_store_is_unavailable(store):
     await store.close()
     with pytest.raises(StoreUnavailable, match="closed"):
         await store.records.add([record()], WEEK)
-
-
-# Few values, so that groups meet, and most of them at the edge of a day.
-times = st.builds(
-    lambda day, offset: OCTOBER_1 + day * DAY + offset,
-    st.integers(0, 4),
-    st.sampled_from([0, 0.000001, 1, DAY / 2, DAY - 0.000001]),
-)
-records = st.builds(
-    record,
-    ended_at=times,
-    **{name: st.sampled_from(["", "a"]) for name in ("org", "team", "project", "key_id", "model", "pool")},
-    owner=st.sampled_from(["", "ada"]),
-    tags=st.lists(st.sampled_from("xyz"), unique=True).map(tuple),
-    tokens=st.builds(Tokens, *[st.integers(0, 10**6)] * 3),
-    cost=st.integers(0, 10**15),
-    estimated=st.booleans(),
-)
-queries = st.tuples(times, times, st.lists(st.sampled_from(list(DIMENSIONS)), unique=True))
-
-
-def sum_of_records(records, start, end, group_by):
-    sums = {}
-    for r in records:
-        if not start <= r.ended_at < end:
-            continue
-        for tag in r.tags if r.tags and "tag" in group_by else [""]:
-            group = tuple(tag if name == "tag" else getattr(r, DIMENSIONS[name]) for name in group_by)
-            figures = 1, r.tokens.prompt, r.tokens.completion, r.tokens.cached, r.cost, r.estimated
-            sums[group] = tuple(map(sum, zip(sums.get(group, [0] * 6), figures, strict=True)))
-    return sums
-
-
-@settings(max_examples=40, suppress_health_check=list(HealthCheck))
-@given(st.lists(st.lists(records, min_size=1), min_size=2, max_size=4), st.lists(queries, min_size=5))
-async def test_a_report_equals_the_sum_of_the_records(store, sql, batches, queries):
-    for table in usage, *DAILY_TOTALS:
-        sql(table.delete())
-    stored = []
-    for batch in batches:
-        await store.records.add(stored[-2:] + batch, WEEK)
-        stored += batch
-
-    for *bounds, group_by in queries:
-        start, end = sorted(bounds)
-        assert await store.records.spend(start, end, group_by) == sum_of_records(stored, start, end, group_by)

@@ -1,79 +1,92 @@
-"""A report as text. Only here does a cost stop being an integer."""
+"""A table as text, a line at a time. Only here does a cost stop being an integer."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
 from decimal import ROUND_HALF_UP, Decimal
 from functools import partial
 
 import msgspec
 
-from llmflow.accounting.report import Report
 from llmflow.errors import Refusal
-from llmflow.store.totals import Spend
-from llmflow.usage.cost import NANO
 
-_FIGURES = tuple("gpu_hours" if name == "cost" else name for name in Spend._fields)
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-_SIX_DECIMALS = Decimal("0.000001")
+Cell = str | int | Decimal | tuple[str, ...] | None
+
+# A spreadsheet runs what starts like this: some trim blanks first, and some take the full-width signs too.
+_FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
+_encode = msgspec.json.encode
+
+
+@dataclass(frozen=True, kw_only=True)
+class Table:
+    columns: Sequence[str]
+    rows: Iterable[Sequence[Cell]]
+    common: Mapping[str, str] = field(default_factory=dict)  # starts each line; JSON has it once
+    about: Mapping[str, object] = field(default_factory=dict)  # only JSON has a place for it
+    decimals: int = 6  # JSON rounds nothing
 
 
 @dataclass(frozen=True)
 class Format:
     content_type: str
-    render: Callable[[Report], bytes]
+    render: Callable[[Table], Iterator[bytes]]
 
 
-def _table(report: Report, separator: str) -> bytes:
-    period = _time(report.query.start), _time(report.query.end)
-    lines = [separator.join(("from", "to", *report.query.group_by, *_FIGURES))]
-    for group, spend in report.rows:
-        *counts, cost, estimated = spend
-        hours = (Decimal(cost) / NANO).quantize(_SIX_DECIMALS, ROUND_HALF_UP)
-        cells = (_cell(value, separator) for value in group)
-        lines.append(separator.join((*period, *cells, *map(str, counts), f"{hours:f}", str(estimated))))
-    return "".join(f"{line}\n" for line in lines).encode()
+def gpu_hours(nano: int) -> Decimal:
+    return Decimal(nano).scaleb(-9)
 
 
-def _cell(text: str, separator: str) -> str:
-    if text.startswith(_FORMULA_STARTS):  # a spreadsheet would run it
-        text = f"'{text}"
+def timestamp(time: datetime, timespec: str = "auto") -> str:
+    return time.isoformat(timespec=timespec).replace("+00:00", "Z")
+
+
+def _separated(table: Table, separator: str) -> Iterator[bytes]:
+    step = Decimal(1).scaleb(-table.decimals)
     # Not the `csv` module: with LF line ends, it leaves a CR unquoted before Python 3.13.
-    if text.startswith(" ") or any(special in text for special in (separator, '"', "\n", "\r")):
-        return '"' + text.replace('"', '""') + '"'
-    return text
+    needs_quotes = re.compile(f'^ |[{separator}"\n\r]').search
+
+    def text(cell: Cell) -> str:
+        match cell:
+            case str():
+                inert = f"'{cell}" if _FORMULA.match(cell) else cell
+                return '"' + inert.replace('"', '""') + '"' if needs_quotes(inert) else inert
+            case int():
+                return str(int(cell))  # a flag is 0 or 1, so that a column of them can be summed
+            case Decimal():
+                return f"{cell.quantize(step, ROUND_HALF_UP):zf}"
+            case _:
+                return text(",".join(cell or ()))
+
+    yield f"{separator.join((*table.common, *table.columns))}\n".encode()
+    start = "".join(text(value) + separator for value in table.common.values())
+    for row in table.rows:
+        yield f"{start}{separator.join(map(text, row))}\n".encode()
 
 
-def _json(report: Report) -> bytes:
-    query = report.query
-    rows = [
-        {name: value for name, value in zip(query.group_by, group, strict=True) if value}
-        | dict(zip(_FIGURES, spend, strict=True))
-        | {"gpu_hours": msgspec.Raw(f"{Decimal(spend.cost) / NANO:f}")}  # a float would round a large sum
-        for group, spend in report.rows
-    ]
-    document = {
-        "from": _time(query.start),
-        "to": _time(query.end),
-        "group_by": query.group_by,
-        "unit": "gpu_hours",
-        "rows": rows,
-    }
-    return msgspec.json.encode(document) + b"\n"
+def _json(table: Table) -> Iterator[bytes]:
+    yield _encode({**table.common, **table.about, "rows": []}).removesuffix(b"]}")
+    comma = b""
+    for row in table.rows:
+        cells = zip(table.columns, row, strict=True)
+        yield comma + _encode({name: _json_value(cell) for name, cell in cells if cell not in ("", (), None)})
+        comma = b","
+    yield b"]}\n"
 
 
-def _time(time: datetime) -> str:
-    return time.isoformat().replace("+00:00", "Z")
+def _json_value(cell: Cell) -> object:
+    # A float would round a large sum.
+    return msgspec.Raw(f"{cell.normalize():f}") if isinstance(cell, Decimal) else cell
 
 
-_FORMATS = {
-    "csv": Format("text/csv; charset=utf-8", partial(_table, separator=",")),
-    "parsable2": Format("text/csv; charset=utf-8", partial(_table, separator="|")),
+FORMATS = {
+    "csv": Format("text/csv; charset=utf-8", partial(_separated, separator=",")),
+    "parsable2": Format("text/csv; charset=utf-8", partial(_separated, separator="|")),
     "json": Format("application/json", _json),
 }
 
 
 def format_named(name: str) -> Format:
-    if name not in _FORMATS:
-        raise Refusal(400, f"unknown format {name!r}: choose from {', '.join(_FORMATS)}")
-    return _FORMATS[name]
+    if name not in FORMATS:
+        raise Refusal(400, f"unknown format {name!r}: choose from {', '.join(FORMATS)}")
+    return FORMATS[name]

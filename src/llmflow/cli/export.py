@@ -1,10 +1,18 @@
 import os
 import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING
 
 import click
 
 from llmflow.cli.config_file import config_option, load
 from llmflow.errors import OperatorError, Refusal
+
+if TYPE_CHECKING:
+    from sqlalchemy import Connection
+
+    from llmflow.config.settings import StoreSettings
 
 
 @click.command()
@@ -13,11 +21,10 @@ from llmflow.errors import OperatorError, Refusal
 @click.option("--to", "end", required=True, metavar="TIME", help="Likewise; not included in the report.")
 @click.option(
     "--group-by",
-    default="team,pool",
-    show_default=True,
     metavar="LIST",
-    help="Any of org, team, project, key, model, pool and tag.",
+    help="Any of org, team, project, key, model, pool, tag, user and day.  [default: team,pool]",
 )
+@click.option("--records", is_flag=True, help="List every request, instead of sums.")
 @click.option(
     "--format",
     "format_name",
@@ -26,36 +33,56 @@ from llmflow.errors import OperatorError, Refusal
     metavar="NAME",
     help="csv, parsable2 or json.",
 )
-def export(config: str, start: str, end: str, group_by: str, format_name: str) -> None:
+@click.option("--org", multiple=True, metavar="NAME", help="Only this organisation. Filters may be repeated.")
+@click.option("--team", multiple=True, metavar="NAME", help="Only this team.")
+@click.option("--key", multiple=True, metavar="ID", help="Only this key.")
+@click.option("--user", multiple=True, metavar="NAME", help="Only the keys that this user owned.")
+@click.option("--model", multiple=True, metavar="NAME", help="Only this model.")
+def export(
+    config: str,
+    start: str,
+    end: str,
+    group_by: str | None,
+    records: bool,
+    format_name: str,
+    **only: Sequence[str],
+) -> None:
     """Print the requests, tokens and GPU-hours of a period."""
-    import asyncio
-
+    from llmflow.accounting.bill import bill
     from llmflow.accounting.formats import format_named
-    from llmflow.accounting.report import Query, Report, spend_report
-    from llmflow.clock import Clock
-    from llmflow.store.errors import StoreUnavailable
-    from llmflow.store.store import Store
+    from llmflow.accounting.report import Query, summary
+    from llmflow.tenancy.visibility import EVERYTHING
 
-    async def read(query: Query) -> Report:
-        settings = load(config).settings.store
-        if settings.kind == "memory":
-            click.echo("warning: the memory store keeps no records, so the report is empty", err=True)
-        store = await Store.open(settings, Clock(), read_only=True)
-        try:
-            return await spend_report(store, query)
-        finally:
-            await store.close()
-
+    if records and group_by is not None:
+        raise OperatorError("--records lists requests one by one, so it takes no --group-by")
     try:
-        query, render = Query.parse(start, end, group_by), format_named(format_name).render
-        _print(render(asyncio.run(read(query))))
-    except (Refusal, StoreUnavailable) as error:
+        query = Query.parse(start, end, "team,pool" if group_by is None else group_by, **only)
+        render = format_named(format_name).render
+    except Refusal as error:
+        raise OperatorError(error.message) from None
+    with read_store(load(config).settings.store) as connection:
+        print_report(render((bill if records else summary)(connection, query, EVERYTHING)))
+
+
+@contextmanager
+def read_store(settings: "StoreSettings") -> Iterator["Connection"]:
+    """One read-only transaction, with no deadline: a command has no other work that it could hold up."""
+    from llmflow.store.errors import StoreUnavailable
+    from llmflow.store.opening import open_database
+    from llmflow.store.reading import reading
+
+    if settings.kind == "memory":
+        click.echo("warning: the memory store keeps no records, so the report is empty", err=True)
+    try:
+        with closing(open_database(settings, read_only=True)) as database, reading(database) as connection:
+            yield connection
+    except StoreUnavailable as error:
         raise OperatorError(str(error)) from None
 
 
-def _print(report: bytes) -> None:
+def print_report(pieces: Iterable[bytes]) -> None:
     try:
-        sys.stdout.buffer.write(report)
+        sys.stdout.buffer.writelines(pieces)
         sys.stdout.buffer.flush()
     except OSError as error:
         # Python flushes once more as it exits, and would complain again.

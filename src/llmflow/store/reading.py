@@ -1,0 +1,24 @@
+"""Reading on the calling thread, for a process that serves no requests."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from sqlalchemy import Connection
+
+from llmflow.errors import OperatorError, Refusal
+from llmflow.store.database import Database
+from llmflow.store.errors import NotFound, StoreUnavailable
+
+ROWS_PER_FETCH = 2000  # without `yield_per`, PostgreSQL's driver would hold a whole result in memory
+
+
+@contextmanager
+def reading(database: Database) -> Iterator[Connection]:
+    """One read-only transaction. A failure is a `StoreUnavailable`, with no value in its message."""
+    try:
+        with database.reader.begin() as connection:
+            yield connection
+    except (StoreUnavailable, NotFound, OperatorError, Refusal):
+        raise
+    except Exception as error:
+        raise StoreUnavailable(f"the store failed: {database.explain(error)}") from None

@@ -1,0 +1,110 @@
+from datetime import UTC, datetime
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from llmflow.errors import Refusal
+from llmflow.store.lines import lines
+from llmflow.store.schema import DAILY_TOTALS, usage
+from llmflow.store.selection import DIMENSIONS, FILTERS, Selection
+from llmflow.store.totals import spend
+from llmflow.tenancy.visibility import EVERYTHING, Visibility
+from llmflow.usage.cost import Tokens
+from tests.store.samples import DAY, OCTOBER_1, WEEK, record
+
+OCTOBER = OCTOBER_1, OCTOBER_1 + 31 * DAY
+
+
+def read(store, function, *args, **kwargs):
+    return store.reads.run(lambda connection: function(connection, *args, **kwargs))
+
+
+async def test_whole_days_are_reported_without_reading_a_record(store, sql):
+    await store.records.add([record(tags=("a",), owner="u1")], WEEK)
+    sql(usage.delete())
+    for dimension in DIMENSIONS:
+        for visibility in EVERYTHING, Visibility(owner="u1"):
+            sums = await read(store, spend, *OCTOBER, [dimension], Selection(visibility))
+            assert list(sums.values()) == [(1, 100, 20, 40, 5280, 0)]
+
+
+async def test_an_administrator_s_scope_is_read_from_the_coarse_totals(store, sql):
+    await store.records.add([record(owner="u1"), record(owner="u2")], WEEK)
+    for table in usage, DAILY_TOTALS[1]:
+        sql(table.delete())
+    selection = Selection(Visibility(orgs=frozenset({"etabA"}), owner="u1"))
+    assert await read(store, spend, *OCTOBER, ["org", "team", "day"], selection) == {
+        ("etabA", "lab-nlp", "2026-10-15"): (2, 200, 40, 80, 10560, 0)
+    }
+
+
+async def test_too_many_rows_are_refused(store):
+    await store.records.add([record(key_id=f"k_{n}") for n in range(3)], WEEK)
+    assert len(await read(store, spend, *OCTOBER, ["key"], max_rows=3)) == 3
+    with pytest.raises(Refusal, match="more than 2 rows: ask for a shorter period or fewer dim") as caught:
+        await read(store, spend, *OCTOBER, ["key"], max_rows=2)
+    assert caught.value.status == 400
+
+
+# Few values, so that groups meet, and most of them at the edge of a day.
+times = st.builds(
+    lambda day, offset: OCTOBER_1 + day * DAY + offset,
+    st.integers(0, 4),
+    st.sampled_from([0, 0.000001, 1, DAY / 2, DAY - 0.000001]),
+)
+names = st.sampled_from(["", "a", "A"])
+records = st.builds(
+    record,
+    ended_at=times,
+    **dict.fromkeys(("org", "team", "project", "key_id", "model", "pool", "owner"), names),
+    tags=st.lists(st.sampled_from("xyz"), unique=True).map(tuple),
+    tokens=st.builds(Tokens, *[st.integers(0, 10**6)] * 3),
+    cost=st.integers(0, 10**15),
+    estimated=st.booleans(),
+)
+scopes = st.frozensets(st.sampled_from("aA"))
+selections = st.builds(
+    Selection,
+    st.just(EVERYTHING) | st.builds(Visibility, orgs=scopes, teams=scopes, owner=names),
+    st.dictionaries(st.sampled_from(FILTERS), st.lists(names, min_size=1), max_size=2),
+)
+queries = st.tuples(times, times, st.lists(st.sampled_from(list(DIMENSIONS)), unique=True), selections)
+
+
+def selected(r, selection):
+    seen = selection.visibility
+    visible = seen.everything or r.org in seen.orgs or r.team in seen.teams or "" != r.owner == seen.owner
+    return visible and all(getattr(r, DIMENSIONS[name]) in values for name, values in selection.only.items())
+
+
+def sum_of(records, group_by):
+    sums = {}
+    for r in records:
+        for tag in r.tags if r.tags and "tag" in group_by else [""]:
+            derived = {"tag": tag, "day": f"{datetime.fromtimestamp(r.ended_at, UTC):%F}"}
+            group = tuple(derived[n] if n in derived else getattr(r, DIMENSIONS[n]) for n in group_by)
+            figures = 1, r.tokens.prompt, r.tokens.completion, r.tokens.cached, r.cost, r.estimated
+            sums[group] = tuple(map(sum, zip(sums.get(group, [0] * 6), figures, strict=True)))
+    return sums
+
+
+@settings(max_examples=40, suppress_health_check=list(HealthCheck))
+@given(st.lists(st.lists(records, min_size=1), min_size=2, max_size=4), st.lists(queries, min_size=5))
+async def test_a_report_and_a_bill_both_equal_the_selected_records(store, sql, batches, queries):
+    for table in usage, *DAILY_TOTALS:
+        sql(table.delete())
+    stored = []
+    for batch in batches:
+        await store.records.add(stored[-2:] + batch, WEEK)
+        stored += batch
+
+    def listed(connection, start, end, selection):
+        return [request_id for (request_id,) in lines(connection, start, end, ["request_id"], selection)]
+
+    for *bounds, group_by, selection in queries:
+        start, end = sorted(bounds)
+        wanted = [r for r in stored if start <= r.ended_at < end and selected(r, selection)]
+        assert await read(store, spend, start, end, group_by, selection) == sum_of(wanted, group_by)
+        wanted.sort(key=lambda r: r.ended_at)
+        assert await read(store, listed, start, end, selection) == [r.request_id for r in wanted]

@@ -3,6 +3,7 @@ import pytest
 from llmflow.config.settings import StoreSettings
 from llmflow.store.store import Store
 from tests.store.samples import ORGS, sqlite_at
+from tests.support.upstream import FakeUpstream
 
 
 @pytest.fixture(params=["memory", "sqlite", "postgres"])
@@ -37,3 +38,10 @@ def sql(store):
             return result.all() if result.returns_rows else None
 
     return execute
+
+
+@pytest.fixture
+async def upstream():
+    fake = await FakeUpstream().start()
+    yield fake
+    fake.close()

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
+import msgspec
 from sqlalchemy import Column, Connection
 
 ROWS_PER_STATEMENT = 256  # a fraction of a millisecond to bind, and far under any limit on parameters
@@ -16,18 +17,29 @@ ROWS_PER_STATEMENT = 256  # a fraction of a millisecond to bind, and far under a
 def insert_new(connection: Connection, columns: Sequence[Column[Any]], rows: Sequence[Sequence[Any]]) -> int:
     """Insert the rows whose first column, a unique one, is not stored yet. Returns their number."""
     dialect, width = connection.dialect, len(columns)
-    marks = ",".join(["?" if dialect.paramstyle == "qmark" else "%s"] * width)
+    table, names = columns[0].table.name, [column.name for column in columns]
+    source_of = _as_parameters if dialect.name == "sqlite" else _as_json
     converters = [column.type.dialect_impl(dialect).bind_processor(dialect) for column in columns]
     inserted = 0
     for start in range(0, len(rows), ROWS_PER_STATEMENT):
-        chunk = rows[start : start + ROWS_PER_STATEMENT]
-        values = list(chain.from_iterable(chunk))
+        values = list(chain.from_iterable(rows[start : start + ROWS_PER_STATEMENT]))
         for index, convert in enumerate(converters):
             if convert:
                 values[index::width] = map(convert, values[index::width])
-        statement = (
-            f"INSERT INTO {columns[0].table.name} ({','.join(column.name for column in columns)}) "
-            f"VALUES {','.join([f'({marks})'] * len(chunk))} ON CONFLICT ({columns[0].name}) DO NOTHING"
-        )
-        inserted += connection.exec_driver_sql(statement, tuple(values)).rowcount
+        source, parameters = source_of(table, names, values)
+        statement = f"INSERT INTO {table} ({','.join(names)}) {source} ON CONFLICT ({names[0]}) DO NOTHING"
+        inserted += connection.exec_driver_sql(statement, parameters).rowcount
     return inserted
+
+
+def _as_parameters(_: str, names: Sequence[str], values: Sequence[Any]) -> tuple[str, tuple[Any, ...]]:
+    row = f"({','.join('?' * len(names))})"
+    return f"VALUES {','.join([row] * (len(values) // len(names)))}", tuple(values)
+
+
+def _as_json(table: str, names: Sequence[str], values: Sequence[Any]) -> tuple[str, tuple[Any, ...]]:
+    """One parameter, since psycopg parses each placeholder in Python. It cannot carry bytes."""
+    width = len(names)
+    rows = [dict(zip(names, values[at : at + width], strict=True)) for at in range(0, len(values), width)]
+    source = f"SELECT {','.join(names)} FROM json_populate_recordset(NULL::{table}, %s::json)"
+    return source, (msgspec.json.encode(rows).decode(),)

@@ -164,9 +164,9 @@ def _sums(op: "Operations") -> None:
         )
     op.create_table(
         "llmflow_period_totals",
-        *_required(sa.Text, "period"),
+        *_required(_TEXT, "period"),
         *_required(sa.Integer, "first_day"),
-        *_required(sa.Text, "kind", "name", "model"),
+        *_required(_TEXT, "kind", "name", "model"),
         *_required(sa.BigInteger, "cost_nano"),
         sa.PrimaryKeyConstraint("period", "first_day", "kind", "name", "model"),
         sqlite_with_rowid=False,

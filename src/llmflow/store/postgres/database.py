@@ -79,6 +79,8 @@ class PostgresDatabase:
             return type(cause).__name__
         if isinstance(cause, psycopg.DataError | psycopg.IntegrityError):  # their messages quote values
             return f"{type(cause).__name__} {cause.diag.constraint_name or ''}".rstrip()
+        if isinstance(cause, psycopg.errors.LockNotAvailable):
+            return "another session keeps it locked"
         if isinstance(cause, psycopg.OperationalError) and not cause.sqlstate:
             return "the connection to the server was lost"
         return cause.diag.message_primary or type(cause).__name__

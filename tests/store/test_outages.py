@@ -1,0 +1,114 @@
+"""The server stops, crashes or freezes under a running store."""
+
+import asyncio
+import signal
+import time
+
+import pytest
+
+from llmflow.config.settings import StoreSettings
+from llmflow.errors import OperatorError
+from llmflow.store.errors import StoreUnavailable
+from llmflow.store.postgres import session
+from llmflow.store.schema import orgs
+from llmflow.store.store import Store
+from tests.store.samples import WEEK, record
+from tests.support import gateway
+from tests.support.clock import until
+from tests.support.postgres import PostgresServer, execute
+
+
+@pytest.fixture(scope="module")
+def server():
+    with PostgresServer() as server:
+        yield server
+
+
+@pytest.fixture
+def store_settings(server, monkeypatch):
+    monkeypatch.setattr(session, "CANCEL_WAIT", 0.05)
+    with server.database(migrated=True) as dsn:
+        yield StoreSettings(kind="postgres", dsn=dsn + " connect_timeout=2")
+        server.thaw()
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGQUIT], ids=["stopped", "crashed"])
+async def test_a_gateway_rides_out_an_outage(server, store_settings, start_gateway, upstream, clock, how):
+    site = gateway.settings(gateway.model(upstream.url), store=store_settings, auth_failures_per_minute=2)
+    running = await start_gateway(site)
+    cached, uncached = await running.new_key(), await running.new_key()
+    assert (await running.chat(cached)).status_code == 200
+
+    server.stop(how)
+    try:
+        assert (await running.chat(cached)).status_code == 200
+        for _ in range(4):
+            refused = await running.chat(uncached)
+            assert (refused.status_code, "Retry-After" in refused.headers) == (503, True)
+        assert (await running.admin("GET", "/keys")).status_code == 503
+    finally:
+        server.start()
+
+    assert (await running.chat(uncached)).status_code == 200
+    assert len((await running.admin("GET", "/keys")).json()) == 2
+    await until(lambda: clock.advance(0.1) or not running.gateway.recorder.queue_length)
+    assert execute(store_settings.dsn, "SELECT count(*) FROM llmflow_usage") == [(3,)]
+    await running.stop()
+
+
+async def test_no_call_fails_after_a_restart_between_calls(server, store):
+    server.stop()
+    server.start()
+
+    assert await store.keys.find(b"unknown") is None
+    assert await store.records.add([record()], WEEK) == 1
+
+
+async def test_a_start_without_the_server_says_so(server, store_settings, clock):
+    server.stop()
+    try:
+        with pytest.raises(OperatorError, match="no connection to the server: it cannot be reached"):
+            await Store.open(store_settings, clock)
+    finally:
+        server.start()
+
+
+async def test_a_frozen_server_keeps_no_thread(server, store, monkeypatch):
+    monkeypatch.setattr(session, "ANSWER_WAIT", 0.2)
+    await store.keys.find(b"leaves a connection in the pool")
+    server.freeze()
+
+    # The clock stands still, so no deadline of the lane's is what ends these.
+    failures = await asyncio.gather(*(store.keys.find(b"a") for _ in range(2)), return_exceptions=True)
+    assert [str(failure) for failure in failures] == [
+        "the store failed: no connection to the server: it did not answer in time"
+    ] * 2
+
+    monkeypatch.undo()
+    server.thaw()
+    assert await store.keys.find(b"unknown") is None
+
+
+@pytest.mark.parametrize("during", ["a statement", "the commit"])
+@pytest.mark.parametrize("ending", ["deadline", "shutdown"])
+async def test_a_write_gives_up_on_a_server_that_freezes(server, store, clock, during, ending):
+    frozen = []
+
+    def work(connection):
+        connection.execute(orgs.update().values(disabled=True))
+        frozen.append(server.freeze())
+        if during == "a statement":
+            connection.execute(orgs.select())
+
+    call = asyncio.create_task(store.writes.run(work))
+    await until(lambda: frozen)
+    began = time.monotonic()
+    clock.advance(30) if ending == "deadline" else await store.close()
+    with pytest.raises(StoreUnavailable):
+        await call
+    await until(lambda: not store.writes._calls)
+    assert time.monotonic() - began < 5
+
+    server.thaw()
+    if ending == "deadline":
+        assert await store.records.add([record()], WEEK) == 1

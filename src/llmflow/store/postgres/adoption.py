@@ -32,10 +32,10 @@ _OTHER_SESSIONS = text("""
 # Indexes and sequences share one namespace with tables.
 _INDEXES_AND_SEQUENCES = text("""
     SELECT relname FROM pg_class
-    WHERE oid IN (SELECT indexrelid FROM pg_index WHERE indrelid = CAST(:table AS regclass))
-       OR relkind = 'S' AND oid IN (
-          SELECT objid FROM pg_depend
-          WHERE classid = CAST('pg_class' AS regclass) AND refobjid = CAST(:table AS regclass))
+    WHERE starts_with(relname, 'llmflow_') AND relkind IN ('i', 'S') AND oid IN (
+        SELECT indexrelid FROM pg_index WHERE indrelid = CAST(:table AS regclass)
+        UNION SELECT objid FROM pg_depend
+        WHERE classid = CAST('pg_class' AS regclass) AND refobjid = CAST(:table AS regclass))
 """)
 
 # As `past_usage.fold` sums it. The exponent is capped because an underflow is an error here.

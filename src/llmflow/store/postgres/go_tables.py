@@ -6,6 +6,7 @@ from typing import NamedTuple, get_args
 from sqlalchemy import Table
 
 from llmflow.store import schema
+from llmflow.tenancy.roles import Role
 from llmflow.usage.budget import BudgetKind, Period
 from llmflow.usage.cost import NANO
 
@@ -51,11 +52,8 @@ TABLES = {
     "llmflow_keys": _into(
         schema.keys,
         "id hash team project owner tags name rpm tpm max_inflight created_at revoked",
-        joins=f"LEFT JOIN (SELECT key_id, max(ts) AS ts FROM {ASIDE}llmflow_usage GROUP BY key_id) AS used"
-        " ON used.key_id = old.id",
         tags="coalesce(old.tags, '{}')",
         models="'{}'",
-        last_used_at="used.ts",
     ),
     "llmflow_budgets_v2": _into(
         schema.budgets,
@@ -108,6 +106,7 @@ FAULTS = (
     _orphans("llmflow_keys", "id", "team", "team"),
     _orphans("llmflow_user_tokens", "id", "username", "user"),
     _orphans("llmflow_bindings", "username, role", "username", "user"),
+    Fault("llmflow_bindings", "username, role", "an unknown role", f"role NOT IN {get_args(Role)}"),
     Fault(
         "llmflow_budgets_v2",
         "kind, name",
@@ -125,7 +124,7 @@ FAULTS = (
         "llmflow_usage",
         "id",
         "an implausible cost, token count or time",
-        f"{_beyond('1e6', 'cost')} OR {_beyond('1e12', 'prompt_tokens', 'completion_tokens', 'cached_tokens')}"
-        " OR ts NOT BETWEEN 'epoch' AND '9999-01-01Z' OR id < 1",
+        _beyond("1e12", "prompt_tokens", "completion_tokens", "cached_tokens")
+        + f" OR {_beyond('1e6', 'cost')} OR ts NOT BETWEEN 'epoch' AND '9999-01-01Z' OR id < 1",
     ),
 )

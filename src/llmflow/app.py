@@ -12,6 +12,8 @@ from llmflow.accounting.channels import channels_of
 from llmflow.accounting.recorder import Recorder
 from llmflow.admin.api import admin_handler
 from llmflow.admin.metrics import Metrics
+from llmflow.admin.service import Admin
+from llmflow.admin.transactions import Site
 from llmflow.clock import Clock
 from llmflow.config.settings import Address, Settings
 from llmflow.dialects.isolation import Isolation
@@ -139,7 +141,15 @@ class Gateway:
             "/healthz": ("GET", self._healthz),
             "/metrics": ("GET", metrics.serve),
         }
-        return Router(routes, {"/admin/": admin_handler(self.store, self.authenticator, self.pools, clock)})
+        admin = Admin(
+            site=Site.of(settings),
+            store=self.store,
+            key_cache=self.authenticator.cache,
+            budgets=self.budgets,
+            pools=self.pools,
+            clock=clock,
+        )
+        return Router(routes, {"/admin/": admin_handler(admin, self.authenticator)})
 
     async def _healthz(self, exchange: Exchange) -> None:
         if self.admission.open:

@@ -5,10 +5,12 @@ import hashlib
 import re
 import sqlite3
 from contextlib import closing
+from functools import partial
 
 import pytest
 
 from llmflow.config.settings import StoreSettings
+from llmflow.store import keys
 from llmflow.store.errors import StoreUnavailable
 from tests.support.clock import until
 from tests.support.gateway import CHAT, MASTER_KEY, bearer, model, settings
@@ -48,19 +50,19 @@ async def test_a_key_is_created_listed_and_revoked(gateway):
 
     assert (await gateway.chat(secret)).json()["error"]["message"] == "invalid or revoked key"
     assert (await gateway.admin("GET", "/keys?team=a")).json() == []
-    assert (await gateway.admin("GET", "/keys")).json() == [
-        {
-            "id": key_id,
-            "org": "B",
-            "team": "b",
-            "name": "é =1",
-            "rpm": 5,
-            "tpm": 0,
-            "max_inflight": 0,
-            "created_at": "2026-10-15T12:00:00Z",
-            "revoked": True,
-        }
-    ]
+    [listed] = (await gateway.admin("GET", "/keys")).json()
+    listed.pop("last_used_at", None)  # there once the request's record is stored
+    assert listed == {
+        "id": key_id,
+        "org": "B",
+        "team": "b",
+        "name": "é =1",
+        "rpm": 5,
+        "tpm": 0,
+        "max_inflight": 0,
+        "created_at": "2026-10-15T12:00:00Z",
+        "revoked": True,
+    }
 
 
 async def test_only_the_hash_of_a_secret_is_stored(start_gateway, upstream, tmp_path):
@@ -142,24 +144,38 @@ async def test_a_key_is_looked_up_once_and_then_ahead_of_need(gateway, key, cloc
 
 async def test_a_revocation_made_elsewhere_holds_within_the_ttl(gateway, key, clock):
     await gateway.chat(key)
-    await gateway.gateway.store.keys.revoke(gateway.records[0].key_id)
+    await gateway.gateway.store.writes.run(
+        partial(keys.update, key_id=gateway.records[0].key_id, revoked=True)
+    )
 
     clock.advance(30)
 
     assert (await gateway.chat(key)).status_code == 401
 
 
-async def test_a_revocation_beats_a_lookup_in_progress(gateway):
+@pytest.mark.parametrize("path", ["/keys/{id}", "/teams/a", "/orgs/A"])
+async def test_a_revocation_beats_a_lookup_in_progress(gateway, path):
     created = (await gateway.admin("POST", "/keys", {"team": "a"})).json()
     lookups = Lookups(gateway)
     lookups.open.clear()
     call = gateway.begin_chat(created["key"])
     await until(lambda: lookups.count)
 
-    await gateway.admin("DELETE", f"/keys/{created['id']}")
+    await gateway.admin("DELETE", path.format(**created))
     lookups.open.set()
 
     assert (await call).status_code == 401
+
+
+async def test_a_change_leaves_other_keys_in_the_cache(gateway, key):
+    await gateway.chat(key)
+    lookups = Lookups(gateway)
+
+    for path in "/teams/a2", "/orgs/B":
+        assert (await gateway.admin("DELETE", path)).status_code == 204
+
+    assert (await gateway.chat(key)).status_code == 200
+    assert lookups.count == 0
 
 
 async def test_a_miss_is_remembered_for_a_fifth_of_the_ttl(gateway, clock):

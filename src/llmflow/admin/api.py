@@ -1,58 +1,95 @@
 """The admin API: an ASGI application for all that is under `/admin/`."""
 
-import math
-from dataclasses import asdict
+import inspect
+import logging
+from functools import partial
+from typing import Any
 
+import msgspec
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.routing import Match
 
-from llmflow.admin.bodies import MAX_BODY_BYTES
-from llmflow.admin.keys import key_routes
-from llmflow.clock import Clock
+from llmflow.admin import openapi
+from llmflow.admin.bodies import MAX_BODY_BYTES, read_body, read_parameter
+from llmflow.admin.operations.reports import Rendered
+from llmflow.admin.routes import ROUTES, Route
+from llmflow.admin.service import Admin
 from llmflow.errors import Refusal
 from llmflow.http.asgi import asgi_handler
-from llmflow.http.exchange import Exchange
 from llmflow.http.server import Handler
 from llmflow.proxy.authentication import Authenticator
-from llmflow.scheduling.pools import Pools
-from llmflow.store.errors import NotFound, StoreUnavailable
-from llmflow.store.store import Store
+from llmflow.store.errors import StoreUnavailable
+from llmflow.store.listings import Page
+from llmflow.tenancy.roles import Caller
+
+log = logging.getLogger(__name__)
+
+NO_STORE = {"Cache-Control": "no-store"}  # some answers hold a secret, and all depend on who asks
 
 
-def admin_handler(store: Store, authenticator: Authenticator, pools: Pools, clock: Clock) -> Handler:
+def admin_handler(admin: Admin, authenticator: Authenticator) -> Handler:
     api = FastAPI(openapi_url=None, redirect_slashes=False)
-    api.include_router(key_routes(store, authenticator.cache, clock), prefix="/admin")
     api.add_exception_handler(HTTPException, _unrouted)
-    api.add_exception_handler(Refusal, _refused)
-    api.add_exception_handler(NotFound, _refused)
-    api.add_exception_handler(StoreUnavailable, _refused)
+    document = msgspec.json.encode(openapi.document())
 
-    @api.get("/admin/fairshare")
-    async def fairshare() -> dict[str, list[dict[str, object]]]:
-        return {
-            pool: [asdict(org) | {"level_fairshare": _level(org.level_fairshare)} for org in standings]
-            for pool, standings in pools.standings(clock.monotonic()).items()
-        }
+    async def describe(request: Request) -> Response:
+        return Response(document, media_type=openapi.JSON)
 
-    application = asgi_handler(api, MAX_BODY_BYTES)
-
-    async def handle(exchange: Exchange) -> None:
-        authenticator.master(exchange.headers.get(b"authorization"), exchange.peer)
-        await application(exchange)
-
-    return handle
+    api.add_route("/admin/openapi.json", describe, ["GET"])
+    for route in ROUTES:
+        api.add_route("/admin" + route.path, partial(_serve, admin, authenticator, route), [route.method])
+    return asgi_handler(api, MAX_BODY_BYTES)
 
 
-def _level(level: float) -> str:
-    """A string, since JSON has no infinity."""
-    return "+Inf" if math.isinf(level) else repr(level).removesuffix(".0")
+async def _serve(admin: Admin, authenticator: Authenticator, route: Route, request: Request) -> Response:
+    try:
+        authorization = dict(request.scope["headers"]).get(b"authorization")
+        caller = await authenticator.admin(authorization, request.scope["client"][0])
+        answer = await _perform(admin, caller, route, await _arguments(route, request))
+    except Refusal as refusal:
+        return _refused(refusal)
+    except StoreUnavailable as error:
+        log.warning("an admin request failed with the store", extra={"error": str(error)})
+        return _refused(Refusal(503, "the store is unreachable", retry_after=1))
+    if isinstance(answer, Rendered):
+        return Response(answer.content, route.status, NO_STORE, answer.content_type)
+    if answer is None:
+        return Response(status_code=route.status)
+    content = answer if isinstance(answer, bytes) else msgspec.json.encode(answer)
+    return Response(content, route.status, NO_STORE, openapi.JSON)
+
+
+async def _arguments(route: Route, request: Request) -> dict[str, Any]:
+    given = {**request.query_params, **request.path_params}
+    arguments = {parameter.argument: read_parameter(parameter, given) for parameter in route.parameters}
+    if route.paged:
+        arguments["page"] = Page(arguments.pop("limit"), arguments.pop("offset"))
+    if route.body:
+        arguments["body"] = read_body(await request.body(), route.body)
+    return arguments
+
+
+async def _perform(admin: Admin, caller: Caller, route: Route, arguments: dict[str, Any]) -> object:
+    operation = partial(route.operation, **arguments)
+    if inspect.iscoroutinefunction(route.operation):
+        return await operation(admin, caller)
+    if route.method != "GET":
+        return await admin.write(caller, operation)
+    if route.paged:
+        return await admin.listing(caller, operation, arguments["page"])
+    return await admin.read(caller, operation)
+
+
+def _refused(refusal: Refusal) -> Response:
+    headers = dict(line.split(": ", 1) for line in refusal.headers.decode().splitlines())
+    return Response(refusal.body(), refusal.status, headers, openapi.JSON)
 
 
 async def _unrouted(request: Request, error: Exception) -> Response:
     methods = [
         method
-        for method in ("GET", "POST", "PUT", "DELETE")
+        for method in ("GET", "POST", "PUT", "PATCH", "DELETE")
         if any(
             route.matches({**request.scope, "method": method})[0] is Match.FULL
             for route in request.app.routes
@@ -61,14 +98,3 @@ async def _unrouted(request: Request, error: Exception) -> Response:
     if methods:
         return Response("method not allowed\n", 405, {"Allow": ", ".join(methods)}, "text/plain")
     return Response("404 page not found\n", 404, media_type="text/plain")
-
-
-async def _refused(request: Request, error: Exception) -> Response:
-    if isinstance(error, Refusal):
-        refusal = error
-    elif isinstance(error, NotFound):
-        refusal = Refusal(404, str(error))
-    else:
-        refusal = Refusal(503, "the store is unreachable", retry_after=1)
-    headers = dict(line.split(": ", 1) for line in refusal.headers.decode().splitlines())
-    return Response(refusal.body(), refusal.status, headers, "application/json")

@@ -1,28 +1,67 @@
-"""Admin request bodies, read as v0.2.0 read them: under any Content-Type, with field names in any case."""
+"""Admin requests, read as v0.2.0 read them: under any Content-Type, with field names in any case."""
 
-from typing import TypeVar
+import re
+from collections.abc import Mapping
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
-from fastapi import Request
 
-from llmflow.dialects.document import NULL, encode, open_body
+from llmflow.admin.fields import TEXT_RULES, Body
+from llmflow.admin.routes import REQUIRED, Parameter
+from llmflow.dialects.document import NULL, decode_leniently, open_body
 from llmflow.errors import Refusal
 
 MAX_BODY_BYTES = 64 << 10
 
-S = TypeVar("S", bound=msgspec.Struct)
+B = TypeVar("B", bound=Body)
 
 
-async def read_body(request: Request, shape: type[S]) -> S:
-    """Null counts as absent. An unknown field is refused, by name."""
-    fields = {
-        name.lower() if name.isascii() else name: value
-        for name, value in open_body(await request.body()).items()
-    }
-    for name in fields.keys() - shape.__struct_fields__:
-        raise Refusal(400, f'unknown field "{name[:64]}"')
+def read_body(content: bytes, shape: type[B]) -> B:
+    """Null counts as absent, except in a field that can be null. Every refusal names its field."""
+    fields = {field.name: field for field in msgspec.structs.fields(shape)}
+    needed = [name for name, field in fields.items() if field.required]
+    document = open_body(content) if content or needed else {}
+    values = {}
+    for given, raw in document.items():
+        name = given.lower() if given.isascii() else given
+        if name not in fields:
+            raise Refusal(400, f'unknown field "{given[:64]}"')
+        kind = fields[name].type
+        if raw == NULL and type(None) not in get_args(kind):
+            continue
+        try:
+            values[name] = decode_leniently(msgspec.json.Decoder(kind).decode, bytes(raw))
+        except msgspec.ValidationError as error:
+            raise _invalid(name, kind, error) from None
+    for name in needed:
+        if name not in values:
+            raise Refusal(400, f"{name}: required")
+    return shape(**values)
+
+
+def read_parameter(parameter: Parameter, given: Mapping[str, str]) -> Any:
+    """An empty one counts as absent."""
+    text = given.get(parameter.name)
+    if not text and parameter.default is REQUIRED:
+        raise Refusal(400, f"{parameter.name}: required")
     try:
-        present = {name: value for name, value in fields.items() if value != NULL}
-        return msgspec.json.decode(encode(present), type=shape)
+        return msgspec.convert(text, parameter.kind, strict=False) if text else parameter.default
     except msgspec.ValidationError as error:
-        raise Refusal(400, str(error).replace("`$.", "`")) from None
+        raise _invalid(parameter.name, parameter.kind, error) from None
+
+
+def _invalid(name: str, kind: Any, error: msgspec.ValidationError) -> Refusal:
+    problem, _, index = str(error).partition(" - at `$")
+    choices = [
+        each
+        for option in (kind, *get_args(kind))
+        if get_origin(option) is Literal
+        for each in get_args(option)
+    ]
+    if choices:
+        problem = "must be one of " + ", ".join(choices)
+    for pattern, rule in TEXT_RULES.items():
+        if problem.endswith(repr(pattern)):
+            problem = f"must be {rule}"
+    problem = re.sub(r"^[A-Z]|`", lambda found: found[0].lower().strip("`"), problem)
+    return Refusal(400, f"{name}{index.rstrip('`')}: {problem}")

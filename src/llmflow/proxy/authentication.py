@@ -1,17 +1,20 @@
-"""Who is calling: the holder of a virtual key, or of the master key."""
+"""Who is calling: the holder of a virtual key, of an admin token or of the master key."""
 
 import asyncio
 import hmac
+from functools import partial
 
 from llmflow.clock import Clock
 from llmflow.config.settings import Settings
 from llmflow.errors import Refusal
 from llmflow.proxy.meters import Meters
 from llmflow.quotas.auth_failures import AuthFailures
+from llmflow.store import users
 from llmflow.store.errors import StoreUnavailable
 from llmflow.store.store import Store
 from llmflow.tenancy.key_cache import KeyCache
 from llmflow.tenancy.keys import Key, hash_secret
+from llmflow.tenancy.roles import MASTER, TOKEN_PREFIX, Caller
 
 CHALLENGE = b"WWW-Authenticate: Bearer\r\n"
 
@@ -35,6 +38,7 @@ class Authenticator:
         self._store = store
         self._meters = meters
         self._now = clock.monotonic
+        self._time = clock.time
         self._failures = AuthFailures(settings.auth_failures_per_minute)
         self._lookups: dict[bytes, asyncio.Task[Key | StoreUnavailable | None]] = {}
 
@@ -51,7 +55,8 @@ class Authenticator:
         elif (age := now - cached[1]) < self.cache.ttl:
             if age > self.cache.ttl / 2:
                 self._look_up(secret_hash)  # ahead of need, so that a busy key never waits for the store
-            return cached[0]
+            key = cached[0]
+            return key if key.expires_at is None else self._unexpired(key, peer)
 
         found = await asyncio.shield(self._look_up(secret_hash))
         if isinstance(found, StoreUnavailable):
@@ -59,13 +64,27 @@ class Authenticator:
             raise Refusal(503, "key store unreachable", retry_after=1)
         if found is None:
             raise self._failure(token, peer)
-        return found
+        return self._unexpired(found, peer)
 
-    def master(self, authorization: bytes | None, peer: str) -> None:
+    async def admin(self, authorization: bytes | None, peer: str) -> Caller:
+        """Admin tokens are never cached, so a change of roles holds at once. May raise `StoreUnavailable`."""
         self._check_failures(peer)
         token = bearer_token(authorization)
-        if not is_secret(token, self._master_key):
-            raise self._failure(token, peer)
+        if is_secret(token, self._master_key):
+            return MASTER
+        if token.startswith(TOKEN_PREFIX.encode()):
+            caller = await self._store.lookups.run(partial(users.holder_of, secret_hash=hash_secret(token)))
+            if caller is not None:
+                return caller
+        raise self._failure(token, peer)
+
+    def _unexpired(self, key: Key, peer: str) -> Key:
+        """An expired key stays in the cache, where a change to its expiry reaches it. A miss has no id."""
+        if key.expires_at is None or self._time() < key.expires_at:
+            return key
+        self._check_failures(peer)
+        self._failures.add(peer, self._now())
+        raise Refusal(401, "expired key", headers=CHALLENGE)
 
     def _look_up(self, secret_hash: bytes) -> asyncio.Task[Key | StoreUnavailable | None]:
         """Requests that arrive together with one key share one lookup."""
@@ -78,7 +97,7 @@ class Authenticator:
             while True:
                 generation, asked_at = self.cache.generation, self._now()
                 key = await self._store.keys.find(secret_hash)
-                if key is None or generation == self.cache.generation:  # else a revocation overtook us
+                if key is None or not self.cache.changed_since(key, generation):  # else it was overtaken
                     self.cache.remember(secret_hash, key, asked_at)
                     return key
         except StoreUnavailable as outage:

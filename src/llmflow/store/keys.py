@@ -1,89 +1,124 @@
 """Virtual keys, found by the hash of their secret."""
 
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from msgspec.structs import asdict, replace
-from sqlalchemy import Connection, Row, bindparam, exists, select
+from sqlalchemy import Connection, bindparam, exists, func, select
 
-from llmflow.store.errors import NotFound
 from llmflow.store.lane import Lane
-from llmflow.store.schema import keys, orgs, projects, teams
+from llmflow.store.listings import Page, visible
+from llmflow.store.schema import bindings, keys, orgs, projects, teams, users
+from llmflow.store.tenancy import ceilings_of, models_of
 from llmflow.tenancy.keys import Key
 from llmflow.tenancy.names import is_name
+from llmflow.tenancy.permissions import RULES, Action
+from llmflow.tenancy.visibility import Visibility
 
 _KEYS = select(teams.c.org, *(column for column in keys.c if column.name in Key.__struct_fields__)).join_from(
     keys, teams
 )
+_OWNER_MAY_HOLD_IT = (
+    exists()
+    .where(
+        bindings.c.username == keys.c.owner,
+        bindings.c.role.in_(RULES[Action.CREATE_KEYS].roles),
+        (bindings.c.team == keys.c.team)
+        | (bindings.c.org == teams.c.org)
+        | ((bindings.c.team == "") & (bindings.c.org == "")),
+    )
+    .correlate(keys, teams)
+)
+_OWNER_HAS_LEFT = exists().where(users.c.name == keys.c.owner, users.c.disabled | ~_OWNER_MAY_HOLD_IT)
+
 # The chain is checked on use, so that no race with the disabling of a parent leaves a key working.
-_LIVE_KEY = _KEYS.join(orgs).where(
-    keys.c.hash == bindparam("hash"),
-    ~keys.c.revoked,
-    ~teams.c.disabled,
-    ~orgs.c.disabled,
-    (keys.c.project == "")
-    | exists().where(projects.c.team == keys.c.team, projects.c.name == keys.c.project, ~projects.c.disabled),
+_LIVE_KEY = (
+    _KEYS.add_columns(keys.c.previous_hash, keys.c.previous_expires_at)
+    .join(orgs)
+    .where(
+        (keys.c.hash == bindparam("hash")) | (keys.c.previous_hash == bindparam("hash")),
+        ~keys.c.revoked,
+        ~teams.c.disabled,
+        ~orgs.c.disabled,
+        ~_OWNER_HAS_LEFT,
+        (keys.c.project == "")
+        | exists().where(
+            projects.c.team == keys.c.team, projects.c.name == keys.c.project, ~projects.c.disabled
+        ),
+    )
 )
 
 
 class Keys:
-    """Text that is not a name matches nothing and is never sent: databases differ on what they refuse."""
-
-    def __init__(self, lookups: Lane, writes: Lane, reads: Lane) -> None:
+    def __init__(self, lookups: Lane, writes: Lane) -> None:
         self._lookups = lookups
         self._writes = writes
-        self._reads = reads
 
-    async def create(self, key: Key, secret_hash: bytes) -> Key:
-        """Store `key`, and return it with the organisation of its team."""
-
-        def insert(connection: Connection) -> Key:
-            org = _org_of_live_team(connection, key.team)
-            if key.project:
-                _check_live_project(connection, key.team, key.project)
-            row = asdict(key) | {"hash": secret_hash}
-            del row["org"], row["team_models"]
-            connection.execute(keys.insert(), row)
-            return replace(key, org=org)
-
-        return await self._writes.run(insert)
+    async def create(self, key: Key, secret_hash: bytes) -> None:
+        """Unchecked and unaudited, to fill a store. The admin operations use `add`."""
+        await self._writes.run(partial(add, key=key, secret_hash=secret_hash))
 
     async def find(self, secret_hash: bytes) -> Key | None:
-        """The key, if it is not revoked and nothing above it is disabled."""
-        row = await self._lookups.run(
-            lambda connection: connection.execute(_LIVE_KEY, {"hash": secret_hash}).one_or_none()
-        )
-        return None if row is None else _key(row)
+        """The key as it holds for a request, if it is not revoked and nothing above it is disabled.
 
-    async def revoke(self, key_id: str) -> None:
-        update = keys.update().where(keys.c.id == key_id).values(revoked=True)
-        known = is_name(key_id) and await self._writes.run(lambda c: c.execute(update).rowcount > 0)
-        if not known:
-            raise NotFound("the key does not exist")
-
-    async def list(self, team: str | None = None) -> list[Key]:
-        """By id, revoked ones too."""
-        if team is not None and not is_name(team):
-            return []
-        query = _KEYS if team is None else _KEYS.where(keys.c.team == team)
-        # Sorted here, since a database's order depends on its locale.
-        return await self._reads.run(
-            lambda connection: sorted(map(_key, connection.execute(query)), key=lambda key: key.id)
-        )
+        It may have expired. For the secret from before a rotation, it expires when the grace period ends.
+        """
+        return await self._lookups.run(partial(_in_force, secret_hash=secret_hash))
 
 
-def _key(row: Row[Any]) -> Key:
-    return Key(**row._asdict())
+def _in_force(connection: Connection, secret_hash: bytes) -> Key | None:
+    row = connection.execute(_LIVE_KEY, {"hash": secret_hash}).first()
+    if row is None:
+        return None
+    fields = row._asdict()
+    previous_hash, grace_ends = fields.pop("previous_hash"), fields.pop("previous_expires_at")
+    key = Key(**fields, team_models=models_of(connection, row.team))
+    if previous_hash == secret_hash:
+        key = replace(key, expires_at=min(grace_ends, key.expires_at or grace_ends))
+    return ceilings_of(connection, key.team).bind(key) if key.owner else key
 
 
-def _org_of_live_team(connection: Connection, team: str) -> str:
-    live = select(teams.c.org).join(orgs).where(teams.c.name == team, ~teams.c.disabled, ~orgs.c.disabled)
-    org: str | None = connection.scalar(live) if is_name(team) else None
-    if org is None:
-        raise NotFound(f'team "{team}" does not exist or is disabled')
-    return org
+def by_id(connection: Connection, key_id: str) -> Key | None:
+    """As it is stored, revoked or not."""
+    row = connection.execute(_KEYS.where(keys.c.id == key_id)).first() if is_name(key_id) else None
+    return None if row is None else Key(**row._asdict())
 
 
-def _check_live_project(connection: Connection, team: str, project: str) -> None:
-    live = exists().where(projects.c.team == team, projects.c.name == project, ~projects.c.disabled)
-    if not (is_name(project) and connection.scalar(select(live))):
-        raise NotFound(f'project "{project}" of team "{team}" does not exist or is disabled')
+def listing(connection: Connection, seen: Visibility, team: str, page: Page) -> Iterator[Key]:
+    """By id, which is hexadecimal and so has the same order in every locale."""
+    if team and not is_name(team):
+        return
+    query = _KEYS.where(visible(seen, org=teams.c.org, team=keys.c.team, owner=keys.c.owner))
+    if team:
+        query = query.where(keys.c.team == team)
+    result = connection.execute(query.order_by(keys.c.id).limit(page.limit).offset(page.offset))
+    names = tuple(result.keys())
+    for row in result:
+        yield Key(**dict(zip(names, row, strict=True)))
+
+
+def count_working(connection: Connection, team: str, owner: str, now: float) -> int:
+    unexpired = keys.c.expires_at.is_(None) | (keys.c.expires_at > now)
+    held = select(func.count()).where(keys.c.team == team, keys.c.owner == owner, ~keys.c.revoked, unexpired)
+    return connection.execute(held).scalar_one()
+
+
+def add(connection: Connection, key: Key, secret_hash: bytes) -> None:
+    row = {name: value for name, value in asdict(key).items() if name in keys.c}
+    connection.execute(keys.insert(), row | {"hash": secret_hash})
+
+
+def update(connection: Connection, key_id: str, **fields: Any) -> None:
+    connection.execute(keys.update().where(keys.c.id == key_id).values(fields))
+
+
+def rotate(connection: Connection, key_id: str, secret_hash: bytes, grace_ends: float | None) -> None:
+    previous_hash = None if grace_ends is None else keys.c.hash
+    update(connection, key_id, hash=secret_hash, previous_hash=previous_hash, previous_expires_at=grace_ends)
+
+
+def revoke_forfeited(connection: Connection, owner: str) -> None:
+    """Revoke the keys that a user may no longer hold, so that they stay dead if the user comes back."""
+    forfeited = select(keys.c.id).join(teams).where(keys.c.owner == owner, _OWNER_HAS_LEFT).correlate(None)
+    connection.execute(keys.update().where(keys.c.id.in_(forfeited)).values(revoked=True))

@@ -32,7 +32,7 @@ class Store:
         self.child = Child(database.settings, clock, backlog=64, deadline=read_deadline)
         self._database = database
         self.tenancy = Tenancy(writes, clock)
-        self.keys = Keys(lookups, writes, reads)
+        self.keys = Keys(lookups, writes)
         self.records = Records(writes, reads, clock, database.writer.dialect.name)
 
     @classmethod

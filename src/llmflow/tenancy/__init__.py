@@ -1,1 +1,1 @@
-"""Organisations, teams and keys. No I/O and no clock."""
+"""Organisations, teams, keys, users, and who may do what. No I/O and no clock."""

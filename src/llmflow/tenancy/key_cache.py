@@ -1,32 +1,51 @@
 """Keys that were looked up lately, by the hash of their secret."""
 
+import math
 from collections import OrderedDict
 from typing import TypeVar
+
+from msgspec import Struct
 
 from llmflow.tenancy.keys import Key
 
 MAX_KEYS = 200_000
 MAX_MISSES = 50_000
+LONGEST_LOOKUP = 60.0  # well past the store's deadline
 
 V = TypeVar("V")
+
+
+class _Entry(Struct, gc=False):
+    key: Key
+    looked_up_at: float
+    generation: int  # the changes up to this one are accounted for
 
 
 class KeyCache:
     """Valid keys and misses are in separate bounded maps, so that a spray of bad keys evicts no good one.
 
-    A full map drops its oldest entry. Using an entry never lengthens its life.
+    A full map drops its oldest entry. Using an entry never lengthens its life. A change only leaves a
+    mark on its scope, which each entry checks at its next use: disabling an organisation costs the same
+    however many of its keys are cached.
     """
 
     def __init__(self, ttl: float) -> None:
         self.ttl = ttl
-        # Counts invalidations. A lookup that began before one may have read what has since been revoked.
-        self.generation = 0
-        self._keys: OrderedDict[bytes, tuple[Key, float]] = OrderedDict()
+        self.generation = 0  # counts changes
+        self._keys: OrderedDict[bytes, _Entry] = OrderedDict()
         self._misses: OrderedDict[bytes, float] = OrderedDict()
+        self._changes: OrderedDict[tuple[str, str], tuple[int, float]] = OrderedDict()
 
     def get(self, secret_hash: bytes) -> tuple[Key, float] | None:
-        """The key and when it was looked up, however long ago."""
-        return self._keys.get(secret_hash)
+        """The key and when it was looked up, however long ago: infinitely long, if it has changed since."""
+        entry = self._keys.get(secret_hash)
+        if entry is None:
+            return None
+        if entry.generation != self.generation:
+            if self.changed_since(entry.key, entry.generation):
+                entry.looked_up_at = -math.inf
+            entry.generation = self.generation
+        return entry.key, entry.looked_up_at
 
     def missed(self, secret_hash: bytes, now: float) -> bool:
         return now < self._misses.get(secret_hash, now)
@@ -36,12 +55,26 @@ class KeyCache:
             self._keys.pop(secret_hash, None)
             _put(self._misses, secret_hash, now + self.ttl / 5, MAX_MISSES)
         else:
-            _put(self._keys, secret_hash, (key, now), MAX_KEYS)
+            _put(self._keys, secret_hash, _Entry(key, now, self.generation), MAX_KEYS)
 
-    def forget(self, key_id: str) -> None:
+    def invalidate(self, scope: tuple[str, str], now: float) -> None:
+        """`scope` is a kind and a name, as for a budget."""
         self.generation += 1
-        for secret_hash in [h for h, (key, _) in self._keys.items() if key.id == key_id]:
-            del self._keys[secret_hash]
+        self._changes[scope] = self.generation, now
+        self._changes.move_to_end(scope)
+        # What was read before an old change has expired anyway.
+        while next(iter(self._changes.values()))[1] < now - self.ttl - LONGEST_LOOKUP:
+            self._changes.popitem(last=False)
+
+    def changed_since(self, key: Key, generation: int) -> bool:
+        scopes = (
+            ("key", key.id),
+            ("user", key.owner),
+            ("project", f"{key.team}/{key.project}"),
+            ("team", key.team),
+            ("org", key.org),
+        )
+        return any(self._changes[scope][0] > generation for scope in scopes if scope in self._changes)
 
 
 def _put(entries: OrderedDict[bytes, V], secret_hash: bytes, value: V, bound: int) -> None:

@@ -2,10 +2,16 @@
 
 import re
 
+NAME_PATTERN = r"[A-Za-z0-9_.-]{1,64}"
 NAME_RULE = "1 to 64 of A-Z, a-z, 0-9, '_', '.' and '-'"
-_NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
+USER_NAME_PATTERN = r"[A-Za-z0-9_.@+-]{1,128}"  # wide enough for a mail address
+USER_NAME_RULE = "1 to 128 of A-Z, a-z, 0-9, '_', '.', '@', '+' and '-'"
 
 
 def is_name(text: str) -> bool:
     """Whether `text` can name an organisation, team, project, pool or tag."""
-    return _NAME.fullmatch(text) is not None
+    return re.fullmatch(NAME_PATTERN, text) is not None
+
+
+def is_user_name(text: str) -> bool:
+    return re.fullmatch(USER_NAME_PATTERN, text) is not None

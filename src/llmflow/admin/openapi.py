@@ -1,0 +1,108 @@
+"""The OpenAPI document, made from the routes and from the very types that read and write the JSON."""
+
+from typing import Any
+
+import msgspec
+
+from llmflow import __version__
+from llmflow.admin.fields import Answer
+from llmflow.admin.operations import reports
+from llmflow.admin.routes import REQUIRED, ROUTES, Route
+
+JSON = "application/json"
+REFUSALS = {
+    400: "Bad input; the message names the field",
+    401: "No valid master key or admin token",
+    403: "The caller's roles do not allow it",
+    404: "The target or its parent is unknown or disabled",
+    409: "It exists already",
+    413: "The body is over 64 KiB",
+    429: "Too many failed authentications from this address",
+    503: "The store is unreachable",
+}
+
+
+class ErrorDetail(Answer):
+    message: str
+    type: str
+    code: int
+
+
+class Error(Answer):
+    error: ErrorDetail
+
+
+class _Schemas:
+    def __init__(self) -> None:
+        self.named: dict[str, Any] = {}
+
+    def of(self, kind: Any) -> dict[str, Any]:
+        (schema,), named = msgspec.json.schema_components([kind], ref_template="#/components/schemas/{name}")
+        for each in named.values():
+            for field in each["properties"].values():
+                if field.get("default") in (
+                    "",
+                    None,
+                ):  # it stands for an absent field, and may be no valid value
+                    field.pop("default", None)
+        self.named |= named
+        return schema
+
+
+def document() -> dict[str, Any]:
+    schemas = _Schemas()
+    paths: dict[str, dict[str, Any]] = {}
+    for route in ROUTES:
+        paths.setdefault("/admin" + route.path, {})[route.method.lower()] = _operation(route, schemas)
+    error = {JSON: {"schema": schemas.of(Error)}}
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "llmflow-gateway admin API", "version": __version__},
+        "security": [{"bearer": []}],
+        "paths": paths,
+        "components": {
+            "securitySchemes": {"bearer": {"type": "http", "scheme": "bearer"}},
+            "responses": {
+                str(status): {"description": why, "content": error} for status, why in REFUSALS.items()
+            },
+            "schemas": schemas.named,
+        },
+    }
+
+
+def _operation(route: Route, schemas: _Schemas) -> dict[str, Any]:
+    possible = {409: route.method in ("POST", "PUT"), 413: route.body is not None}
+    operation = {
+        "operationId": route.operation.__name__,
+        "summary": route.operation.__doc__,
+        "parameters": [
+            {
+                "name": parameter.name,
+                "in": "path" if route.in_path(parameter) else "query",
+                "required": parameter.default is REQUIRED,
+                "schema": schemas.of(parameter.kind)
+                | ({"default": parameter.default} if parameter.default not in (REQUIRED, None, "") else {}),
+            }
+            for parameter in route.parameters
+        ],
+        "responses": {
+            str(route.status): {"description": "Done", "content": _content(route, schemas)},
+            **{str(s): {"$ref": f"#/components/responses/{s}"} for s in REFUSALS if possible.get(s, True)},
+        },
+    }
+    if route.body:
+        required = any(field.required for field in msgspec.structs.fields(route.body))
+        operation["requestBody"] = {
+            "required": required,
+            "content": {JSON: {"schema": schemas.of(route.body)}},
+        }
+    return operation
+
+
+def _content(route: Route, schemas: _Schemas) -> dict[str, Any]:
+    table = {"text/csv": {"schema": {"type": "string"}}}
+    if route.operation is reports.spend:
+        return {JSON: {"schema": schemas.of(reports.SpendReport)}} | table
+    if route.operation is reports.usage_csv:
+        return table
+    return {} if route.answer is None else {JSON: {"schema": schemas.of(route.answer)}}

@@ -1,0 +1,237 @@
+"""Budgets and their temporary increases."""
+
+import asyncio
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+from msgspec.structs import replace
+
+from llmflow.admin.fields import (
+    Answer,
+    Body,
+    GpuHours,
+    MailAddresses,
+    ModelName,
+    ScopeName,
+    Stamp,
+    Time,
+    distinct,
+    expiry,
+)
+from llmflow.admin.operations.keys import find_key
+from llmflow.admin.operations.users import find_user
+from llmflow.admin.service import Admin
+from llmflow.admin.transactions import Change, Reading
+from llmflow.errors import Refusal
+from llmflow.store import budget_limits, tenancy
+from llmflow.store.listings import Page
+from llmflow.tenancy.names import NAME_RULE, is_name
+from llmflow.tenancy.permissions import Action
+from llmflow.tenancy.roles import Caller
+from llmflow.tenancy.visibility import PROXY, Place
+from llmflow.usage.budget import Budget, BudgetKind, Period, Spending
+from llmflow.usage.cost import NANO
+from llmflow.usage.times import rfc3339
+
+MAX_INCREASE_DAYS = 366
+ROWS_PER_TURN = 500  # about 3 ms of the event loop
+
+
+class NewBudget(Body):
+    kind: BudgetKind
+    name: ScopeName
+    period: Period
+    max_cost: GpuHours
+    model: ModelName = ""
+    soft_limit: GpuHours = 0
+    alert_to: MailAddresses = ()
+    keep_other_periods: bool = False
+    temp_increase: Annotated[float, Meta(description="ignored")] = 0
+    temp_expiry: Annotated[str, Meta(description="ignored")] = ""
+
+
+class Increase(Body):
+    kind: BudgetKind
+    name: ScopeName
+    amount: Annotated[float, Meta(gt=0, le=1e15, description="GPU-hours")]
+    expires_at: Time
+    model: ModelName = ""
+    period: Period | None = None
+
+
+class SetBudget(Answer, kw_only=True):
+    kind: BudgetKind
+    name: str
+    model: str = ""
+    period: Period
+    max_cost: float
+    soft_limit: float | None = None
+    alert_to: tuple[str, ...] = ()
+
+
+class ListedBudget(SetBudget, kw_only=True):
+    temp_increase: float | None = None
+    temp_expiry: Stamp = ""
+    spent: float
+    limit: float
+
+
+class BudgetName(Answer):
+    kind: BudgetKind
+    name: str
+    model: str = ""
+    period: Period | None = None
+
+
+class Increased(Answer):
+    budget: BudgetName
+    amount: float
+    expires_at: Stamp
+
+
+async def list_budgets(admin: Admin, caller: Caller, page: Page) -> Annotated[bytes, list[ListedBudget]]:
+    """List budgets, with what is spent of them and their limit of the moment."""
+    is_visible = await admin.read(caller, _visibility)
+    spendings, now = admin.budgets.spendings(), admin.clock.time()
+    await asyncio.sleep(0)
+    spendings = [spending for spending in spendings if is_visible(spending.budget)]
+    spendings.sort(key=attrgetter("budget.kind", "budget.name", "budget.model", "budget.period"))
+    wanted, parts = page.of(spendings), []
+    for start in range(0, len(wanted), ROWS_PER_TURN):
+        await asyncio.sleep(0)
+        rows = [_listed(spending, now) for spending in wanted[start : start + ROWS_PER_TURN]]
+        parts.append(msgspec.json.encode(rows)[1:-1])
+    return b"[%b]" % b",".join(parts)
+
+
+def set_budget(change: Change, body: NewBudget) -> SetBudget:
+    """Set a budget. It replaces those of other periods, unless `keep_other_periods`."""
+    place = _place_of(change, body.kind, body.name)
+    if body.model and body.model not in change.site.models:
+        raise Refusal(404, f'model: there is no model "{body.model}"')
+    stored = budget_limits.on(change.connection, body.kind, body.name, body.model)
+    same = next((old for old in stored if old.period == body.period), None)
+    replaced = [old for old in stored if old is same or not body.keep_other_periods]
+    heir_of = same or max(replaced, key=lambda old: old.temp_expiry or 0, default=None)
+    budget = Budget(
+        kind=body.kind,
+        name=body.name,
+        model=body.model,
+        period=body.period,
+        max_cost=body.max_cost,
+        soft_limit=body.soft_limit,
+        alert_to=distinct(body.alert_to),
+        temp_increase=heir_of.temp_increase if heir_of else 0,
+        temp_expiry=heir_of.temp_expiry if heir_of else None,
+        soft_alerted=same.soft_alerted if same and same.soft_limit == body.soft_limit else None,
+    )
+    budget_limits.remove(change.connection, replaced)
+    budget_limits.add(change.connection, [budget])
+    answer = SetBudget(**_as_set(budget))
+    _record(change, "budget.set", budget, place, answer)
+    return answer
+
+
+def increase_budget(change: Change, body: Increase) -> Increased:
+    """Raise a budget's limit until `expires_at`, in place of any earlier increase."""
+    place, stored = _find(change, body.kind, body.name, body.model, body.period)
+    until = expiry(body.expires_at, change.now, MAX_INCREASE_DAYS)
+    budget_limits.remove(change.connection, stored)
+    budget_limits.add(
+        change.connection, [replace(old, temp_increase=body.amount, temp_expiry=until) for old in stored]
+    )
+    answer = Increased(BudgetName(body.kind, body.name, body.model, body.period), body.amount, rfc3339(until))
+    _record(change, "budget.increase", stored[0], place, answer)
+    return answer
+
+
+def delete_budget(
+    change: Change, kind: BudgetKind, name: ScopeName, model: ModelName = "", period: Period | None = None
+) -> None:
+    """Delete a budget."""
+    place, stored = _find(change, kind, name, model, period)
+    budget_limits.remove(change.connection, stored)
+    _record(change, "budget.delete", stored[0], place, BudgetName(kind, name, model, period))
+
+
+def _find(
+    change: Change, kind: BudgetKind, name: str, model: str, period: Period | None
+) -> tuple[Place, list[Budget]]:
+    """Every period, unless one is named. A stored budget is enough: its target or its model may be gone."""
+    try:
+        place = _place_of(change, kind, name, live=False)
+    except Refusal as refusal:
+        if refusal.status != 404:
+            raise
+        place = PROXY
+    stored = [
+        old for old in budget_limits.on(change.connection, kind, name, model) if period in (None, old.period)
+    ]
+    if not stored:
+        raise Refusal(404, "the budget does not exist")
+    return place, stored
+
+
+def _place_of(reading: Reading, kind: BudgetKind, name: str, *, live: bool = True) -> Place:
+    """Of a scope whose budgets the caller may set."""
+    match kind:
+        case "org":
+            return reading.org(Action.SET_PROXY_BUDGETS, name, live=live)
+        case "team":
+            return reading.team(Action.SET_TEAM_BUDGETS, name, live=live)
+        case "project":
+            team, slash, project = name.partition("/")
+            if not slash:
+                raise Refusal(400, "name: a project is named team/project")
+            place = reading.team(Action.SET_BUDGETS_IN_TEAMS, team, live=live)
+            reading.check_project(team, project, live=live)
+            return place
+        case "key":
+            key = find_key(reading, Action.SET_BUDGETS_IN_TEAMS, name, live=live)
+            return Place(key.org, key.team, key.owner)
+        case "user":
+            return find_user(reading, Action.SET_PROXY_BUDGETS, name, live=live)
+        case "tag":
+            reading.require(Action.SET_PROXY_BUDGETS, PROXY)
+            if not is_name(name):
+                raise Refusal(400, f"name: a tag is {NAME_RULE}")
+            return PROXY
+
+
+def _record(change: Change, action: str, budget: Budget, place: Place, details: object) -> None:
+    change.budgets_on.add((budget.kind, budget.name))
+    change.audit(action, str(budget), place, details)
+
+
+def _visibility(reading: Reading) -> Callable[[Budget], bool]:
+    shared, personal = reading.reach(Action.READ_SHARED_BUDGETS), reading.reach(Action.READ_PERSONAL_BUDGETS)
+    if shared.everything and personal.everything:
+        return lambda budget: True
+    teams = {team.name for team in tenancy.list_teams(reading.connection, shared, "", Page())}
+    names = {
+        "org": shared.orgs,
+        "team": teams,
+        "project": teams,
+        "key": budget_limits.budgeted_keys(reading.connection, personal),
+        "user": {personal.owner},
+    }
+    return lambda budget: budget.name.partition("/")[0] in names.get(budget.kind, ())
+
+
+def _as_set(budget: Budget) -> dict[str, Any]:
+    fields = {name: getattr(budget, name) for name in SetBudget.__struct_fields__}
+    return fields | {"soft_limit": budget.soft_limit or None}
+
+
+def _listed(spending: Spending, now: float) -> ListedBudget:
+    budget = spending.budget
+    return ListedBudget(
+        **_as_set(budget),
+        temp_increase=budget.temp_increase or None,
+        temp_expiry="" if budget.temp_expiry is None else rfc3339(budget.temp_expiry),
+        spent=spending.spent / NANO,
+        limit=budget.limit(now) / NANO,
+    )

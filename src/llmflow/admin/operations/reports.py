@@ -1,0 +1,138 @@
+"""What only reads: the caller, spend, the fair-share state and the audit trail."""
+
+import math
+from dataclasses import asdict
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+from msgspec import Meta
+
+from llmflow.accounting.formats import format_named
+from llmflow.accounting.report import Query, render_report
+from llmflow.admin.fields import Answer, Stamp
+from llmflow.admin.service import Admin
+from llmflow.admin.transactions import Reading
+from llmflow.scheduling.fair_share import Standing
+from llmflow.store import audit
+from llmflow.store.listings import Page
+from llmflow.tenancy.permissions import Action, reach
+from llmflow.tenancy.roles import Binding, Caller
+from llmflow.tenancy.visibility import Place
+from llmflow.usage.times import rfc3339
+
+From = Annotated[str, Meta(description="inclusive: a date or an RFC 3339 time", examples=["2026-10-01"])]
+To = Annotated[str, Meta(description="exclusive: a date or an RFC 3339 time", examples=["2026-11-01"])]
+GroupBy = Annotated[str, Meta(description="dimensions, separated by commas", examples=["org,team,project"])]
+FormatName = Annotated[str, Meta(extra_json_schema={"enum": ["json", "csv", "parsable2"]})]
+
+
+class Identity(Answer):
+    name: str
+    master: bool
+    roles: tuple[Binding, ...]
+
+
+async def whoami(admin: Admin, caller: Caller) -> Identity:
+    """Show the caller and their roles."""
+    return Identity(caller.name, caller.master, caller.bindings)
+
+
+class SpendRow(Answer):
+    """Each dimension that it is grouped by is a further field, unless empty."""
+
+    requests: int
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    gpu_hours: float
+    estimated_requests: int
+
+
+class SpendReport(Answer, rename={"start": "from", "end": "to"}):
+    start: Stamp
+    end: Stamp
+    group_by: list[str]
+    unit: str
+    rows: list[SpendRow]
+
+
+class Rendered(NamedTuple):
+    content_type: str
+    content: bytes
+
+
+async def spend(
+    admin: Admin,
+    caller: Caller,
+    from_: From,
+    to: To,
+    group_by: GroupBy = "org,team",
+    format_: FormatName = "json",
+) -> Rendered:
+    """Report requests, tokens and GPU-hours."""
+    query, content_type = Query.parse(from_, to, group_by), format_named(format_).content_type
+    content = await render_report(admin.store, query, format_, reach(caller, Action.READ_SPEND))
+    return Rendered(content_type, content)
+
+
+async def usage_csv(admin: Admin, caller: Caller, from_: From, to: To) -> Rendered:
+    """Report spend by team and pool, as CSV."""
+    return await spend(admin, caller, from_, to, "team,pool", "csv")
+
+
+class OrgStanding(Answer):
+    org: str
+    share: float
+    reserved: int
+    inflight: int
+    borrowing: int
+    inflight_tokens: int
+    usage: float
+    level_fairshare: Annotated[str, Meta(description='a string, since it may be "+Inf"')]
+    rank: int
+
+
+async def fairshare(admin: Admin, caller: Caller) -> dict[str, list[OrgStanding]]:
+    """Show, by pool, each organisation's reservation, load, usage and rank."""
+    seen = reach(caller, Action.READ_ORGS)
+    return {
+        pool: [_shown(standing) for standing in standings if seen.covers(Place(standing.org))]
+        for pool, standings in admin.pools.standings(admin.clock.monotonic()).items()
+    }
+
+
+def _shown(standing: Standing) -> OrgStanding:
+    fields, level = asdict(standing), standing.level_fairshare
+    fields["level_fairshare"] = "+Inf" if math.isinf(level) else repr(level).removesuffix(".0")
+    return OrgStanding(**fields)
+
+
+class AuditEntry(Answer):
+    id: int
+    time: Stamp
+    actor: str
+    action: str
+    target: str
+    details: dict[str, Any]
+    org: str = ""
+    team: str = ""
+    owner: str = ""
+
+
+def list_audit(reading: Reading, page: Page) -> list[AuditEntry]:
+    """List admin writes, newest first."""
+    rows = audit.listing(reading.connection, reading.reach(Action.READ_AUDIT), page)
+    return [
+        AuditEntry(
+            id=row.id,
+            time=rfc3339(row.ts),
+            actor=row.actor,
+            action=row.action,
+            target=row.target,
+            details=msgspec.json.decode(row.details),
+            org=row.org,
+            team=row.team,
+            owner=row.owner,
+        )
+        for row in rows
+    ]

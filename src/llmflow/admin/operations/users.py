@@ -1,0 +1,157 @@
+"""Users, their admin tokens and their roles."""
+
+from llmflow.admin.fields import Answer, Body, NameOrNone, Stamp, UserName
+from llmflow.admin.transactions import Change, Reading, missing, taken
+from llmflow.errors import Refusal
+from llmflow.store import keys, schema, tenancy, users
+from llmflow.store.listings import Page
+from llmflow.tenancy.keys import hash_secret
+from llmflow.tenancy.names import is_user_name
+from llmflow.tenancy.permissions import GRANTING, Action
+from llmflow.tenancy.roles import MASTER, Binding, Role, new_token_id, new_token_secret
+from llmflow.tenancy.visibility import PROXY, Place
+from llmflow.usage.times import rfc3339
+
+
+class NewUser(Body):
+    name: UserName
+
+
+class ListedUser(Answer):
+    name: str
+    created_at: Stamp
+    disabled: bool
+
+
+def list_users(reading: Reading, page: Page) -> list[ListedUser]:
+    """List users."""
+    found = users.listing(reading.connection, reading.reach(Action.READ_USERS), page)
+    return [ListedUser(user.name, rfc3339(user.created_at), user.disabled) for user in found]
+
+
+def create_user(change: Change, body: NewUser) -> NewUser:
+    """Create a user, or re-enable one, who then has their roles again."""
+    # A user belongs to no organisation, so any of the caller's will do. Its admins see the audit entry.
+    orgs = tenancy.list_orgs(change.connection, change.reach(Action.CREATE_USERS), Page())
+    org = "" if change.may(Action.CREATE_USERS, PROXY) else next((o.name for o in orgs if not o.disabled), "")
+    change.require(Action.CREATE_USERS, Place(org))
+    user = users.find(change.connection, body.name)
+    if user and user.disabled:
+        change.require(Action.DISABLE_USERS, PROXY)
+    elif user or body.name == MASTER.name:  # who would pass for the master key in the audit trail
+        raise taken("user", body.name)
+    tenancy.enable(change.connection, schema.users, change.now, name=body.name)
+    change.audit("user.enable" if user else "user.create", body.name, Place(org, owner=body.name))
+    return body
+
+
+def disable_user(change: Change, name: str) -> None:
+    """Disable a user, and revoke their tokens and the keys that they own."""
+    place = find_user(change, Action.DISABLE_USERS, name, live=False)
+    users.disable(change.connection, name)
+    _revoke_forfeited_keys(change, name)
+    change.audit("user.disable", name, place)
+
+
+def find_user(reading: Reading, action: Action, name: str, *, live: bool) -> Place:
+    reading.require(action, place := Place(owner=name))
+    _check_user(reading, name, live=live)
+    return place
+
+
+def _check_user(reading: Reading, name: str, *, live: bool) -> None:
+    user = users.find(reading.connection, name)
+    if user is None or (live and user.disabled):
+        raise missing("user", name)
+
+
+def _revoke_forfeited_keys(change: Change, name: str) -> None:
+    keys.revoke_forfeited(change.connection, name)
+    change.keys_under.add(("user", name))
+
+
+class CreatedToken(Answer):
+    id: str
+    user: str
+    token: str
+
+
+class ListedToken(Answer):
+    id: str
+    user: str
+    created_at: Stamp
+    revoked: bool
+
+
+def list_tokens(reading: Reading, user: str, page: Page) -> list[ListedToken]:
+    """List a user's admin tokens, without their secrets."""
+    find_user(reading, Action.MANAGE_TOKENS, user, live=False)
+    tokens = users.tokens_of(reading.connection, user, page)
+    return [ListedToken(token.id, user, rfc3339(token.created_at), token.revoked) for token in tokens]
+
+
+def create_token(change: Change, user: str) -> CreatedToken:
+    """Create an admin token. Its secret is shown only here."""
+    place = find_user(change, Action.MANAGE_TOKENS, user, live=True)
+    token_id, secret = new_token_id(), new_token_secret()
+    users.add_token(change.connection, user, token_id, hash_secret(secret.encode()), change.now)
+    change.audit("token.create", token_id, place)
+    return CreatedToken(token_id, user, secret)
+
+
+def revoke_token(change: Change, user: str, token_id: str) -> None:
+    """Revoke an admin token."""
+    place = find_user(change, Action.MANAGE_TOKENS, user, live=False)
+    if not users.revoke_token(change.connection, user, token_id):
+        raise Refusal(404, "the token does not exist")
+    change.audit("token.revoke", token_id, place)
+
+
+class Grant(Body):
+    role: Role
+    org: NameOrNone = ""
+    team: NameOrNone = ""
+
+
+def list_roles(reading: Reading, user: str) -> tuple[Binding, ...]:
+    """List a user's roles. To most callers, a user whom they do not see has none."""
+    seen = reading.reach(Action.READ_USERS)
+    if seen.everything:
+        _check_user(reading, user, live=False)
+    return users.roles_of(reading.connection, user, seen) if is_user_name(user) else ()
+
+
+def grant_role(change: Change, user: str, body: Grant) -> Binding:
+    """Grant a role."""
+    binding = Binding(user, body.role, body.org, body.team)
+    place = _place_of(change, binding, live=True)
+    _check_user(change, user, live=True)
+    if binding in users.roles_of(change.connection, user):
+        raise Refusal(409, f'user "{user}" already holds this role')
+    users.grant(change.connection, binding)
+    change.audit("role.grant", user, place, binding)
+    return binding
+
+
+def remove_role(change: Change, user: str, role: Role, org: NameOrNone = "", team: NameOrNone = "") -> None:
+    """Remove a role, and revoke the keys that the user could own only through it."""
+    binding = Binding(user, role, org, team)
+    place = _place_of(change, binding, live=False)
+    if not is_user_name(user) or binding not in users.roles_of(change.connection, user):
+        raise Refusal(404, "the user does not hold this role")
+    users.withdraw(change.connection, binding)
+    _revoke_forfeited_keys(change, user)
+    change.audit("role.remove", user, place, binding)
+
+
+def _place_of(change: Change, binding: Binding, *, live: bool) -> Place:
+    """Of a role that the caller may grant."""
+    binding.check()
+    action = GRANTING[binding.role]
+    if binding.team:
+        place = change.team(action, binding.team, live=live)
+    elif binding.org:
+        place = change.org(action, binding.org, live=live)
+    else:
+        change.require(action, place := PROXY)
+    return Place(place.org, place.team, binding.user)

@@ -1,0 +1,76 @@
+"""Runs admin operations, for the API and for any other way in."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+import msgspec
+from sqlalchemy import Connection
+
+from llmflow.accounting.budgets import Budgets
+from llmflow.admin.transactions import Change, Reading, Site
+from llmflow.clock import Clock
+from llmflow.errors import Refusal
+from llmflow.scheduling.pools import Pools
+from llmflow.store import users
+from llmflow.store.listings import Page
+from llmflow.store.store import Store
+from llmflow.tenancy.key_cache import KeyCache
+from llmflow.tenancy.roles import Caller
+
+T = TypeVar("T")
+
+# About 5 ms of Python. A longer listing is made in the child process, where it delays no stream.
+MAX_ROWS_IN_PROCESS = 500
+
+
+@dataclass(frozen=True, kw_only=True)
+class Admin:
+    """Any call may raise `Refusal` or `StoreUnavailable`."""
+
+    site: Site
+    store: Store
+    key_cache: KeyCache
+    budgets: Budgets
+    pools: Pools
+    clock: Clock
+
+    async def write(self, caller: Caller, operation: Callable[[Change], T]) -> T:
+        """Permission, write and audit entry are one transaction, which holds for the next request."""
+        begun: list[Change] = []
+
+        def transact(connection: Connection) -> T:
+            current = users.current(connection, caller)  # a slow body may have outlived its sender's roles
+            if current is None:
+                raise Refusal(401, "invalid or revoked key")
+            begun.append(Change(connection, current, self.site, self.clock.time()))
+            return operation(begun[0])
+
+        try:
+            return await self.store.writes.run(transact)
+        finally:  # a write that timed out may still have been committed
+            for change in begun:
+                for scope in tuple(change.keys_under):
+                    self.key_cache.invalidate(scope, self.clock.monotonic())
+                for scope in tuple(change.budgets_on):
+                    await self.budgets.reload(scope)
+
+    async def read(self, caller: Caller, operation: Callable[[Reading], T]) -> T:
+        return await self.store.reads.run(
+            lambda connection: operation(Reading(connection, caller, self.site))
+        )
+
+    async def listing(self, caller: Caller, operation: Callable[..., Sequence[object]], page: Page) -> bytes:
+        """As JSON. `operation` takes a `Reading` and a `page`, and can be pickled."""
+        probe = Page(min(page.limit or MAX_ROWS_IN_PROCESS + 1, MAX_ROWS_IN_PROCESS + 1), page.offset)
+        rows = await self.read(caller, partial(operation, page=probe))
+        if len(rows) <= MAX_ROWS_IN_PROCESS:
+            return msgspec.json.encode(rows)
+        return await self.store.child.run(_render, caller, self.site, partial(operation, page=page))
+
+
+def _render(
+    connection: Connection, caller: Caller, site: Site, operation: Callable[[Reading], object]
+) -> bytes:
+    return msgspec.json.encode(operation(Reading(connection, caller, site)))

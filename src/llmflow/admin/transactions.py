@@ -1,0 +1,94 @@
+"""What an operation works with: one transaction, on behalf of one caller."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Self
+
+from sqlalchemy import Connection
+
+from llmflow.config.settings import Settings
+from llmflow.errors import Refusal
+from llmflow.store import audit, tenancy
+from llmflow.tenancy import permissions
+from llmflow.tenancy.permissions import Action
+from llmflow.tenancy.roles import Caller
+from llmflow.tenancy.visibility import PROXY, Place, Visibility
+from llmflow.usage.budget import Scope
+
+
+@dataclass(frozen=True)
+class Site:
+    """What operations need of the configuration. It holds no secret, since a child process is sent it."""
+
+    shares: Mapping[str, float]
+    models: tuple[str, ...]
+    header_tags: frozenset[str]
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        shares = {org.name: float(org.share) for org in settings.orgs.values()}
+        return cls(shares, tuple(settings.models), settings.tags.allowed if settings.tags else frozenset())
+
+    def check_models(self, models: tuple[str, ...]) -> None:
+        for model in models:
+            if model not in self.models:
+                raise Refusal(400, f'models: there is no model "{model}"')
+
+
+@dataclass(frozen=True)
+class Reading:
+    connection: Connection
+    caller: Caller
+    site: Site
+
+    def reach(self, action: Action) -> Visibility:
+        return permissions.reach(self.caller, action)
+
+    def may(self, action: Action, place: Place) -> bool:
+        return permissions.may(self.caller, action, place)
+
+    def require(self, action: Action, place: Place) -> None:
+        permissions.require(self.caller, action, place)
+
+    def org(self, action: Action, name: str, *, live: bool) -> Place:
+        """The place of an organisation on which the caller may act. If `live`, it must not be disabled."""
+        org = tenancy.find_org(self.connection, name)
+        place = Place(name) if org else PROXY
+        self.require(action, place)
+        if org is None or (live and org.disabled):
+            raise missing("org", name)
+        return place
+
+    def team(self, action: Action, name: str, *, live: bool) -> Place:
+        """Likewise for a team."""
+        team = tenancy.find_team(self.connection, name)
+        place = Place(team.org, name) if team else PROXY
+        self.require(action, place)
+        if team is None or (live and team.disabled):
+            raise missing("team", name)
+        return place
+
+    def check_project(self, team: str, name: str, *, live: bool) -> None:
+        project = tenancy.find_project(self.connection, team, name)
+        if project is None or (live and project.disabled):
+            raise missing("project", f"{team}/{name}")
+
+
+@dataclass(frozen=True)
+class Change(Reading):
+    now: float
+    # What the gateway holds in memory and must read again when the transaction ends.
+    keys_under: set[Scope] = field(default_factory=set)
+    budgets_on: set[Scope] = field(default_factory=set)
+
+    def audit(self, action: str, target: str, place: Place, details: object = None) -> None:
+        """`place` decides who may read the entry."""
+        audit.add(self.connection, self.now, self.caller.name, action, target, place, details or {})
+
+
+def missing(kind: str, name: str) -> Refusal:
+    return Refusal(404, f'{kind} "{name[:130]}" does not exist or is disabled')
+
+
+def taken(kind: str, name: str) -> Refusal:
+    return Refusal(409, f'{kind} "{name}" already exists')

@@ -1,0 +1,24 @@
+"""The audit trail: a row for every admin write, added in that write's transaction."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+from sqlalchemy import Connection, Row, select
+
+from llmflow.store.listings import Page, visible
+from llmflow.store.schema import audit
+from llmflow.tenancy.visibility import Place, Visibility
+
+
+def add(
+    connection: Connection, now: float, actor: str, action: str, target: str, place: Place, details: object
+) -> None:
+    entry = {"ts": now, "actor": actor, "action": action, "target": target, **msgspec.structs.asdict(place)}
+    connection.execute(audit.insert(), entry | {"details": msgspec.json.encode(details).decode()})
+
+
+def listing(connection: Connection, seen: Visibility, page: Page) -> Iterable[Row[Any]]:
+    """Newest first."""
+    query = select(audit).where(visible(seen, org=audit.c.org, team=audit.c.team, owner=audit.c.owner))
+    return connection.execute(query.order_by(audit.c.id.desc()).limit(page.limit).offset(page.offset))

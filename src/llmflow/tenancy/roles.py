@@ -1,0 +1,59 @@
+"""Users, the roles that they hold, and their admin tokens."""
+
+import secrets
+from typing import Literal
+
+from msgspec import Struct
+
+from llmflow.errors import Refusal
+
+Role = Literal["proxy_admin", "proxy_viewer", "org_admin", "team_admin", "member", "viewer"]
+
+TOKEN_PREFIX = "llma-"
+
+# What a role is held on: exactly one of these, or the whole proxy if there is none.
+HELD_ON: dict[Role, tuple[str, ...]] = {
+    "proxy_admin": (),
+    "proxy_viewer": (),
+    "org_admin": ("org",),
+    "team_admin": ("team",),
+    "member": ("team",),
+    "viewer": ("org", "team"),
+}
+
+
+class Binding(Struct, frozen=True, omit_defaults=True):
+    """A role that a user holds."""
+
+    user: str
+    role: Role
+    org: str = ""
+    team: str = ""
+
+    def check(self) -> None:
+        allowed = HELD_ON[self.role]
+        given = [field for field, name in (("org", self.org), ("team", self.team)) if name]
+        if not allowed and given:
+            raise Refusal(400, f"role {self.role} takes neither org nor team")
+        if allowed and (len(given) != 1 or given[0] not in allowed):
+            raise Refusal(400, f"role {self.role} takes {' or '.join(allowed)}, and no other scope")
+
+
+class Caller(Struct, frozen=True):
+    """A user, or the holder of the master key."""
+
+    name: str
+    bindings: tuple[Binding, ...] = ()
+    master: bool = False
+    token_id: str = ""  # of the admin token that they showed, if that is how they came in
+
+
+MASTER = Caller("master", master=True)
+
+
+def new_token_id() -> str:
+    return "t_" + secrets.token_hex(8)
+
+
+def new_token_secret() -> str:
+    return TOKEN_PREFIX + secrets.token_urlsafe(32)

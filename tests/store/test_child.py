@@ -119,6 +119,26 @@ async def test_a_caller_that_leaves_stops_only_its_own_call(child, tmp_path):
     assert ended(pid)
 
 
+async def test_postgres_stops_working_for_a_caller_that_left(postgres_settings, clock):
+    store = await Store.open(postgres_settings, clock)
+    sleepers = (
+        "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND datname = current_catalog"
+    )
+
+    async def until_there_are(count):
+        async with asyncio.timeout(20):
+            while await store.reads.run(lambda connection: calls.scalar(connection, sleepers)) != count:  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+
+    try:
+        call = asyncio.create_task(store.child.run(calls.scalar, "SELECT pg_sleep(100)"))
+        await until_there_are(1)
+        call.cancel()
+        await until_there_are(0)
+    finally:
+        await store.close()
+
+
 async def test_it_is_replaced_when_it_dies(child, tmp_path):
     call, busy = await hanging(child, tmp_path)
     os.kill(busy, signal.SIGKILL)

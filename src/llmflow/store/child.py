@@ -20,7 +20,7 @@ from llmflow.store.errors import StoreUnavailable
 P = ParamSpec("P")
 T = TypeVar("T")
 
-MAX_RESULT_BYTES = 64 << 20  # the gateway holds it until its client has read it; 100,000 keys take 25 MiB
+MAX_RESULT_BYTES = 64 << 20  # the gateway holds it until its client has read it
 
 
 class _Process:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, text
 
 from llmflow.errors import OperatorError, Refusal
 from llmflow.store.database import Database
@@ -11,12 +11,20 @@ from llmflow.store.errors import NotFound, StoreUnavailable
 
 ROWS_PER_FETCH = 2000  # without `yield_per`, PostgreSQL's driver would hold a whole result in memory
 
+# Or the server would work on for a process that was killed. It has this setting on Linux, since version 14.
+_STOP_WHEN_KILLED = text(
+    "SELECT set_config(name, '250', true) FROM pg_settings"
+    " WHERE name = 'client_connection_check_interval' AND version() ~ 'linux'"
+)
+
 
 @contextmanager
 def reading(database: Database) -> Iterator[Connection]:
     """One read-only transaction. A failure is a `StoreUnavailable`, with no value in its message."""
     try:
         with database.reader.begin() as connection:
+            if connection.dialect.name == "postgresql":
+                connection.execute(_STOP_WHEN_KILLED)
             yield connection
     except (StoreUnavailable, NotFound, OperatorError, Refusal):
         raise

@@ -1,0 +1,1 @@
+"""Our GPU-hours beside Slurm's. No I/O: bytes and sums go in, and a comparison comes out."""

@@ -1,0 +1,123 @@
+import sys
+from contextlib import nullcontext
+from datetime import UTC, datetime, tzinfo
+from pathlib import Path
+
+import click
+
+from llmflow.cli.config_file import config_option, load
+from llmflow.cli.export import print_report, read_store
+from llmflow.errors import OperatorError
+
+MAX_FILE_BYTES = 32 << 20  # some 500,000 rows
+
+
+@click.command()
+@config_option
+@click.option(
+    "--sreport",
+    "path",
+    required=True,
+    metavar="FILE",
+    help="The output of `sreport cluster AccountUtilizationByUser --tres=gres/gpu`; - for standard input.",
+)
+@click.option(
+    "--vllm-account",
+    "vllm_accounts",
+    multiple=True,
+    metavar="NAME",
+    help="A Slurm account that runs vLLM, whose idle time is shared out. May be repeated.",
+)
+@click.option("--timezone", metavar="ZONE", help="The cluster's, such as Europe/Paris.  [default: UTC]")
+@click.option("--cluster", metavar="NAME", help="Which one, if the file covers several.")
+@click.option("--from", "start", metavar="TIME", help="For a file without title lines: sreport's start.")
+@click.option("--to", "end", metavar="TIME", help="Likewise, its end.")
+@click.option("--unit", type=click.Choice(["seconds", "minutes", "hours"]), help="Likewise, its unit.")
+@click.option(
+    "--format",
+    "format_name",
+    type=click.Choice(["table", "csv", "parsable2", "json"]),
+    default="table",
+    show_default=True,
+)
+def reconcile(
+    config: str,
+    path: str,
+    vllm_accounts: tuple[str, ...],
+    timezone: str | None,
+    cluster: str | None,
+    start: str | None,
+    end: str | None,
+    unit: str | None,
+    format_name: str,
+) -> None:
+    """Put the gateway's GPU-hours beside Slurm's."""
+    from llmflow.accounting.formats import format_named
+    from llmflow.accounting.slurm import views
+    from llmflow.accounting.slurm.reconcile import compare
+    from llmflow.accounting.slurm.sheet import Unusable
+    from llmflow.accounting.slurm.sreport import read_sreport
+    from llmflow.store.by_team import cost_by_team
+
+    zone = None if timezone is None else _zone(timezone)
+    period = _period(start, end, zone or UTC)
+    settings = load(config).settings
+    try:
+        sreport = read_sreport(_read(path), zone=zone, period=period, unit=unit, cluster=cluster)
+        with read_store(settings.store) as connection:
+            billed = cost_by_team(connection, *(time.timestamp() for time in sreport.period))
+        declared = {(org.name, team): 0 for org in settings.orgs.values() for team in org.teams}
+        shares = {org.name: org.share for org in settings.orgs.values()}
+        result = compare(sreport, declared | billed, shares, vllm_accounts)
+    except Unusable as error:
+        raise OperatorError(f"{'standard input' if path == '-' else path}: {error}") from None
+    for note in result.notes:
+        click.echo(f"note: {note}", err=True)
+    if format_name == "table":
+        print_report(f"{line}\n".encode() for line in views.page(result))
+    else:
+        print_report(format_named(format_name).render(views.table(result)))
+
+
+def _read(path: str) -> bytes:
+    try:
+        with nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise OperatorError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise OperatorError(f"cannot read {path}: it is larger than {MAX_FILE_BYTES >> 20} MiB")
+    return data
+
+
+def _zone(name: str) -> tzinfo:
+    from zoneinfo import ZoneInfo
+
+    try:
+        return UTC if name.upper() == "UTC" else ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        raise OperatorError(
+            f"--timezone must be a zone that this machine knows, such as Europe/Paris, not {name!r}"
+        ) from None
+
+
+def _period(start: str | None, end: str | None, zone: tzinfo) -> tuple[datetime, datetime] | None:
+    if start is None and end is None:
+        return None
+    if start is None or end is None:
+        raise OperatorError("--from and --to go together")
+    period = _time("--from", start, zone), _time("--to", end, zone)
+    if period[0] >= period[1]:
+        raise OperatorError("--from must be before --to, which is exclusive")
+    return period
+
+
+def _time(option: str, text: str, zone: tzinfo) -> datetime:
+    """As sreport takes it: in the cluster's zone, unless it has an offset."""
+    try:
+        time = datetime.fromisoformat(text)
+        return time.replace(tzinfo=time.tzinfo or zone).astimezone(UTC)
+    except (ValueError, OverflowError):
+        raise OperatorError(
+            f"{option} must be a date (2026-10-01) or a time (2026-10-01T08:00), not {text!r}"
+        ) from None

@@ -90,7 +90,7 @@ async def test_any_failure_is_unavailability_and_quotes_no_parameter(lane):
 
 
 async def test_lookups_do_not_wait_for_writes_or_reports(store, hang):
-    _, writes, reads = store._lanes
+    writes, reads = store.writes, store.reads
     stuck = [asyncio.create_task(writes.run(hang))]
     stuck += [asyncio.create_task(reads.run(lambda _: hang.released.wait(20))) for _ in range(4)]
     stuck += [asyncio.create_task(store.records.add([record()], WEEK))]

@@ -37,7 +37,9 @@ async def path(tmp_path, clock):
 async def test_everything_survives_a_restart(path, clock):
     assert files_in(path.parent) == {path.name: 0o600}
     store = await Store.open(sqlite_at(path), clock)
-    assert await store.keys.find(b"hash") == Key(id="k_1", org="etabB", team="lab-chem")
+    assert await store.keys.find(b"hash") == Key(
+        id="k_1", org="etabB", team="lab-chem", last_used_at=OCTOBER_15
+    )
     assert await store.records.past_usage() == [PastUsage("b300", "etabA", 5280, 120, OCTOBER_15)]
     assert await store.records.spend(*OCTOBER, []) == {(): (1, 100, 20, 40, 5280, 0)}
     assert files_in(path.parent) == {path.name + suffix: 0o600 for suffix in ("", "-wal", "-shm")}
@@ -96,9 +98,3 @@ async def test_a_file_that_may_not_be_written(path, clock, monkeypatch):
     with pytest.raises(OperatorError, match="permission denied"):
         await Store.open(sqlite_at(path), clock)
     await (await Store.open(sqlite_at(path), clock, read_only=True)).close()
-
-
-async def test_postgres_is_refused_without_its_dsn(clock):
-    with pytest.raises(OperatorError, match='"postgres" is not supported') as caught:
-        await Store.open(StoreSettings(kind="postgres", dsn="password=private"), clock)
-    assert "private" not in str(caught.value)

@@ -1,0 +1,104 @@
+"""Spend, the fair-share state, the audit trail and long listings."""
+
+from llmflow.admin.service import MAX_ROWS_IN_PROCESS
+from llmflow.store import keys
+from llmflow.tenancy.keys import Key
+from tests.admin.client import COST, NOW, OCTOBER
+
+PERIOD = "2026-10-01T00:00:00Z,2026-11-01T00:00:00Z"
+FIGURES = "requests,prompt_tokens,completion_tokens,cached_tokens,gpu_hours,estimated_requests"
+
+
+async def test_spend_in_each_format(admin):
+    await admin.chat(await admin.key(tags=["x", "y"]))
+    await admin.settled()
+    figures = dict(zip(FIGURES.split(","), [1, 100, 10, 40, COST, 0], strict=True))
+
+    assert await admin(f"GET /spend?{OCTOBER}&group_by=&format=") == {
+        "from": "2026-10-01T00:00:00Z",
+        "to": "2026-11-01T00:00:00Z",
+        "group_by": ["org", "team"],
+        "unit": "gpu_hours",
+        "rows": [{"org": "A", "team": "a", **figures}],
+    }
+    by_tag = await admin(f"GET /spend?{OCTOBER}&group_by=tag")
+    assert by_tag["rows"] == [{"tag": "x", **figures}, {"tag": "y", **figures}]
+    table = f"from,to,team,pool,{FIGURES}\n{PERIOD},a,p,1,100,10,40,0.000003,0\n"
+    for path, text in {
+        f"/usage.csv?{OCTOBER}": table,
+        f"/spend?{OCTOBER}&group_by=pool,team&format=csv": table,
+        f"/spend?{OCTOBER}&group_by=pool,team&format=parsable2": table.replace(",", "|"),
+    }.items():
+        answer = await admin.send("GET " + path)
+        assert (answer.headers["content-type"], answer.text) == ("text/csv; charset=utf-8", text)
+
+
+async def test_the_fair_share_state(admin):
+    idle = {
+        "inflight": 0,
+        "borrowing": 0,
+        "inflight_tokens": 0,
+        "usage": 0,
+        "level_fairshare": "+Inf",
+        "rank": 0,
+    }
+
+    assert await admin("GET /fairshare") == {
+        "p": [
+            {"org": "A", "share": 0.75, "reserved": 3, **idle},
+            {"org": "B", "share": 0.25, "reserved": 1, **idle},
+        ]
+    }
+
+
+async def test_the_audit_trail_says_who_did_what_and_when_and_holds_no_secret(admin, clock):
+    token = await admin.user("u", "member a")
+    key = await admin.key(by=token)
+    rotated = await admin(f"POST /keys/{key['id']}/rotate", by=token)
+    await admin("DELETE /teams/a", by=token, status=403)
+    clock.advance(1)
+    await admin(f"PATCH /keys/{key['id']}", {"rpm": 5})
+
+    trail = await admin.send("GET /audit")
+
+    assert [(entry["actor"], entry["action"]) for entry in trail.json()] == [
+        ("master", "key.change"),
+        ("u", "key.rotate"),
+        ("u", "key.create"),
+        ("master", "token.create"),
+        ("master", "role.grant"),
+        ("master", "user.create"),
+    ]
+    assert trail.json()[0] == {
+        "id": 6,
+        "time": "2026-10-15T12:00:01Z",
+        "actor": "master",
+        "action": "key.change",
+        "target": key["id"],
+        "details": {"rpm": 5},
+        "org": "A",
+        "team": "a",
+        "owner": "u",
+    }
+    assert await admin.column("/audit?limit=2&offset=1", "time", by=token) == [NOW, NOW]
+    for secret in token, key["key"], rotated["key"]:
+        assert secret[5:] not in trail.text
+
+
+async def test_a_long_listing_is_made_in_the_child_process_with_the_same_filter(admin):
+    token = await admin.user("u", "viewer a")
+    ids = [f"k_{n:016x}" for n in range(2 * MAX_ROWS_IN_PROCESS + 2)]
+
+    def fill(connection):
+        for n, key_id in enumerate(ids):
+            keys.add(connection, Key(id=key_id, org="", team="ab"[n % 2]), key_id.encode())
+
+    await admin.store.writes.run(fill)
+    run, calls = admin.store.child.run, []
+    admin.store.child.run = lambda *call: (calls.append(call), run(*call))[1]
+
+    assert await admin.column(f"/keys?limit={MAX_ROWS_IN_PROCESS}", "id") == ids[:MAX_ROWS_IN_PROCESS]
+    assert calls == []
+    assert await admin.column("/keys", "id", by=token) == ids[::2]
+    assert await admin.column("/keys?limit=900&offset=7", "id") == ids[7:907]
+    assert len(calls) == 2

@@ -1,0 +1,278 @@
+"""Every route, by every role, on its own team, a sibling team and the other organisation.
+
+What is expected is written out here from the specification's role table. Both the gateway's answers and
+the permission table are held against it.
+"""
+
+import csv
+from typing import NamedTuple
+
+import pytest
+from sqlalchemy import func, select
+
+from llmflow.admin.routes import ROUTES
+from llmflow.store.schema import audit
+from llmflow.tenancy.permissions import Action, may
+from llmflow.tenancy.roles import MASTER, Binding, Caller
+from llmflow.tenancy.visibility import Place
+from tests.admin.client import OCTOBER
+from tests.support.gateway import MASTER_KEY
+
+CALLERS = {
+    "proxy-admin": ["proxy_admin"],
+    "proxy-viewer": ["proxy_viewer"],
+    "org-admin": ["org_admin A"],
+    "org-viewer": ["viewer A"],
+    "team-admin": ["team_admin a"],
+    "member": ["member a"],
+    "team-viewer": ["viewer a"],
+    "two-teams": ["team_admin a2", "member b"],
+    "nobody": [],
+}
+ORG_OF = {"a": "A", "a2": "A", "b": "B"}
+
+# Who may, in each team, besides the master key and the proxy admin.
+PROXY_ADMINS = {"a": "", "a2": "", "b": ""}
+ORG_ADMINS = {"a": "org-admin", "a2": "org-admin", "b": ""}
+ANY_ORG_ADMIN = dict.fromkeys(ORG_OF, "org-admin")
+TEAM_ADMINS = {"a": "org-admin team-admin", "a2": "org-admin two-teams", "b": ""}
+MEMBERS = {"a": "org-admin team-admin member", "a2": "org-admin two-teams", "b": "two-teams"}
+READERS = {
+    "a": "proxy-viewer org-admin org-viewer team-admin member team-viewer",
+    "a2": "proxy-viewer org-admin org-viewer two-teams",
+    "b": "proxy-viewer two-teams",
+}
+
+
+class Probe(NamedTuple):
+    route: str
+    who: dict
+    action: Action
+    body: dict | None = None
+    query: str = ""
+    on: str = "team"  # or "org", or "proxy"
+    name: str = ""  # for the path's {name}
+
+
+def budget_probes(kind, name, who, action, on="team"):
+    named = {"kind": kind, "name": name}
+    increase = {"amount": 1, "expires_at": "2026-11-01T00:00:00Z"}
+    return [
+        Probe("PUT /budgets", who, action, named | {"period": "day", "max_cost": 9}, on=on),
+        Probe("POST /budgets/increase", who, action, named | increase, on=on),
+        Probe("DELETE /budgets", who, action, query=f"?kind={kind}&name={name}", on=on),
+    ]
+
+
+def role_probes(role, on, who, action):
+    scope = {} if on == "proxy" else {on: f"{{{on}}}"}
+    query = f"?role={role}" + "".join(f"&{field}={name}" for field, name in scope.items())
+    return [
+        Probe("PUT /users/{user}/roles", who, action, {"role": role, **scope}, on=on),
+        Probe("DELETE /users/{user}/roles", who, action, query=query, on=on, name="holder"),
+    ]
+
+
+PROBES = [
+    Probe("POST /orgs", PROXY_ADMINS, Action.MANAGE_ORGS, {"name": "new"}, on="proxy"),
+    Probe("DELETE /orgs/{name}", PROXY_ADMINS, Action.MANAGE_ORGS, on="org", name="{org}"),
+    Probe("POST /teams", ORG_ADMINS, Action.MANAGE_TEAMS, {"name": "new", "org": "{org}"}, on="org"),
+    Probe("DELETE /teams/{name}", ORG_ADMINS, Action.MANAGE_TEAMS, name="{team}"),
+    Probe("GET /teams/{team}/projects", READERS, Action.READ_TEAMS),
+    Probe("POST /teams/{team}/projects", TEAM_ADMINS, Action.RUN_TEAMS, {"name": "new"}),
+    Probe("DELETE /teams/{team}/projects/{name}", TEAM_ADMINS, Action.RUN_TEAMS, name="p"),
+    Probe("GET /teams/{team}/models", READERS, Action.READ_TEAMS),
+    Probe("PUT /teams/{team}/models", TEAM_ADMINS, Action.RUN_TEAMS, {"models": ["m"]}),
+    Probe("GET /teams/{team}/ceilings", READERS, Action.READ_TEAMS),
+    Probe("PUT /teams/{team}/ceilings", TEAM_ADMINS, Action.RUN_TEAMS, {"rpm": 1}),
+    Probe("POST /keys", MEMBERS, Action.CREATE_KEYS, {"team": "{team}"}),
+    Probe("POST /keys", TEAM_ADMINS, Action.CHANGE_KEYS, {"team": "{team}", "owner": "in-{team}"}),
+    Probe("PATCH /keys/{key_id}", TEAM_ADMINS, Action.CHANGE_KEYS, {"rpm": 1}),
+    Probe("DELETE /keys/{key_id}", TEAM_ADMINS, Action.REVOKE_KEYS),
+    Probe("POST /keys/{key_id}/rotate", TEAM_ADMINS, Action.REVOKE_KEYS),
+    Probe("POST /users", ANY_ORG_ADMIN, Action.CREATE_USERS, {"name": "new"}, on="anywhere"),
+    Probe("DELETE /users/{name}", PROXY_ADMINS, Action.DISABLE_USERS, on="proxy", name="in-{team}"),
+    Probe("GET /users/{user}/tokens", PROXY_ADMINS, Action.MANAGE_TOKENS, name="in-{team}"),
+    Probe("POST /users/{user}/tokens", PROXY_ADMINS, Action.MANAGE_TOKENS, name="in-{team}"),
+    Probe("DELETE /users/{user}/tokens/{token_id}", PROXY_ADMINS, Action.MANAGE_TOKENS, name="in-{team}"),
+    *role_probes("proxy_admin", "proxy", PROXY_ADMINS, Action.GRANT_PROXY_ROLES),
+    *role_probes("proxy_viewer", "proxy", PROXY_ADMINS, Action.GRANT_PROXY_ROLES),
+    *role_probes("org_admin", "org", ORG_ADMINS, Action.GRANT_ADMIN_ROLES),
+    *role_probes("viewer", "org", ORG_ADMINS, Action.GRANT_PLAIN_ROLES),
+    *role_probes("team_admin", "team", ORG_ADMINS, Action.GRANT_ADMIN_ROLES),
+    *role_probes("member", "team", TEAM_ADMINS, Action.GRANT_PLAIN_ROLES),
+    *role_probes("viewer", "team", TEAM_ADMINS, Action.GRANT_PLAIN_ROLES),
+    *budget_probes("org", "{org}", PROXY_ADMINS, Action.SET_PROXY_BUDGETS, on="org"),
+    *budget_probes("tag", "t", PROXY_ADMINS, Action.SET_PROXY_BUDGETS, on="proxy"),
+    *budget_probes("user", "in-{team}", PROXY_ADMINS, Action.SET_PROXY_BUDGETS),
+    *budget_probes("team", "{team}", ORG_ADMINS, Action.SET_TEAM_BUDGETS),
+    *budget_probes("project", "{team}/p", TEAM_ADMINS, Action.SET_BUDGETS_IN_TEAMS),
+    *budget_probes("key", "{key_id}", TEAM_ADMINS, Action.SET_BUDGETS_IN_TEAMS),
+]
+
+# What each caller's listings hold. A team's key is named after it, and a member's own key after the member.
+ALL_KEYS = "a a2 b member two-teams"
+SEEN = {
+    #                orgs   teams     keys           users of those called in-..., and whose audit trail
+    "master":       ("A B", "a a2 b", ALL_KEYS,      "a a2 b"),
+    "proxy-admin":  ("A B", "a a2 b", ALL_KEYS,      "a a2 b"),
+    "proxy-viewer": ("A B", "a a2 b", ALL_KEYS,      "a a2 b"),
+    "org-admin":    ("A",   "a a2",   "a a2 member", "a a2"),
+    "org-viewer":   ("A",   "a a2",   "a a2 member", ""),
+    "team-admin":   ("",    "a",      "a member",    "a"),
+    "member":       ("",    "a",      "member",      ""),
+    "team-viewer":  ("",    "a",      "a member",    ""),
+    "two-teams":    ("",    "a2 b",   "a2 two-teams", "a2"),
+    "nobody":       ("",    "",       "",            ""),
+}  # fmt: skip
+LISTINGS = ["whoami", "users", "users/{user}/roles", "orgs", "teams", "keys", "budgets", "spend", "usage.csv"]
+LISTINGS += ["fairshare", "audit"]
+
+
+class World(NamedTuple):
+    secrets: dict  # by caller
+    keys: dict  # by name
+    tokens: dict  # the id of a token of each team's user
+
+
+@pytest.fixture
+async def world(admin):
+    secrets = {"master": MASTER_KEY} | {name: await admin.user(name, *held) for name, held in CALLERS.items()}
+    keys, tokens = {}, {}
+    for team in ORG_OF:
+        await admin.user(f"in-{team}", f"member {team}")
+        [tokens[team]] = await admin.column(f"/users/in-{team}/tokens", "id")
+        await admin(f"POST /teams/{team}/projects", {"name": "p"})
+        keys[team] = await admin.key(team, name=team, owner=f"in-{team}")
+        for kind, name in ("team", team), ("project", f"{team}/p"), ("user", f"in-{team}"):
+            await admin.budget(kind, name)
+    for name, team in ("member", "a"), ("two-teams", "b"):
+        keys[name] = await admin.key(team, by=secrets[name], name=name)
+    for scope in ("org", "A"), ("org", "B"), ("tag", "t"), ("user", "member"):
+        await admin.budget(*scope)
+    for key in keys.values():
+        await admin.budget("key", key["id"])
+    await admin.user("grantee")
+    held = [f"{role} {team}" for role in ("team_admin", "member", "viewer") for team in ORG_OF]
+    held += [f"{role} {org}" for role in ("org_admin", "viewer") for org in "AB"]
+    await admin.user("holder", "proxy_admin", "proxy_viewer", *held)
+    return World(secrets, keys, tokens)
+
+
+def undo_writes(admin):
+    """Each probe then meets the same world. Returns how many audit entries each write had made."""
+    run, entries = admin.store.writes.run, []
+
+    def undone(connection, work):
+        count = select(func.count()).select_from(audit)
+        before, savepoint = connection.scalar(count), connection.begin_nested()
+        result = work(connection)
+        entries.append(connection.scalar(count) - before)
+        savepoint.rollback()
+        return result
+
+    admin.store.writes.run = lambda work: run(lambda connection: undone(connection, work))
+    return entries
+
+
+async def send(admin, world, probe, team, caller):
+    names = {
+        "team": team,
+        "org": ORG_OF.get(team, "Z"),
+        "key_id": world.keys.get(team, {"id": "k_0"})["id"],
+        "token_id": world.tokens.get(team, "t_0"),
+    }
+    names["name"] = names["user"] = probe.name.format(**names) or "grantee"
+    body = probe.body and {k: v.format(**names) if isinstance(v, str) else v for k, v in probe.body.items()}
+    return await admin.send((probe.route + probe.query).format(**names), body, world.secrets[caller])
+
+
+def is_allowed(probe, team, caller):
+    return caller in ("master", "proxy-admin", *probe.who[team].split())
+
+
+def test_no_route_is_left_out():
+    tested = {probe.route for probe in PROBES} | {f"GET /{path}" for path in LISTINGS}
+    assert tested == {f"{route.method} {route.path}" for route in ROUTES}
+
+
+@pytest.mark.parametrize("name", SEEN)
+def test_the_permission_table_is_the_specifications(name):
+    grants = [grant.partition(" ") for grant in CALLERS.get(name, [])]
+    bindings = [Binding(name, role, **{"org" if on.isupper() else "team": on}) for role, _, on in grants]
+    caller = MASTER if name == "master" else Caller(name, tuple(bindings))
+    for probe in PROBES:
+        for team, org in ORG_OF.items():
+            places = {"team": Place(org, team), "org": Place(org), "proxy": Place(), "anywhere": Place("A")}
+            assert may(caller, probe.action, places[probe.on]) == is_allowed(probe, team, name), (probe, team)
+
+
+async def test_every_route_by_every_role_in_every_scope(admin, world):
+    audit_entries = undo_writes(admin)
+    wrong = []
+    for probe in PROBES:
+        for team in ORG_OF if probe.on == "team" else ["a", "b"] if probe.on == "org" else ["a"]:
+            for caller in SEEN:
+                answer = await send(admin, world, probe, team, caller)
+                if not (answer.is_success if is_allowed(probe, team, caller) else answer.status_code == 403):
+                    wrong.append((caller, team, probe.route, probe.body or probe.query, answer.text))
+
+    assert wrong == []
+    assert set(audit_entries) == {1}
+
+
+async def test_another_organisations_names_cannot_be_told_from_unknown_ones(admin, world):
+    for probe in PROBES:
+        if "{" not in f"{probe.name}{probe.query}{[*(probe.body or {}).values()]}" + probe.route.replace(
+            "{user}", ""
+        ):
+            continue
+        assert (await send(admin, world, probe, "z", "master")).status_code == 404, probe
+        for caller in "org-admin", "team-admin", "member":
+            foreign, unknown = [await send(admin, world, probe, team, caller) for team in "bz"]
+            assert (unknown.status_code, unknown.text) == (403, foreign.text), (caller, probe)
+
+
+async def test_every_listing_by_every_role(admin, world):
+    for key in world.keys.values():
+        assert await admin.chat(key) == 200
+    await admin.settled()
+
+    for caller, row in SEEN.items():
+        orgs, teams, key_names, people = (cell.split() for cell in row)
+        by, everything = world.secrets[caller], teams == [*ORG_OF]
+        keys = [world.keys[name] for name in key_names]
+        key_ids = sorted(key["id"] for key in keys)
+
+        assert (await admin("GET /whoami", by=by))["name"] == caller
+        assert await admin.column("/orgs", "name", by) == orgs, caller
+        assert [standing["org"] for standing in (await admin("GET /fairshare", by=by))["p"]] == orgs, caller
+        assert await admin.column("/teams", "name", by) == teams, caller
+        assert await admin.column("/teams?org=B", "name", by) == [t for t in teams if t == "b"], caller
+        assert await admin.column("/keys", "id", by) == key_ids, caller
+        in_b = sorted(key["id"] for key in keys if key["team"] == "b")
+        assert await admin.column("/keys?team=b", "id", by) == in_b, caller
+
+        spend = await admin(f"GET /spend?{OCTOBER}&group_by=key", by=by)
+        assert [row["key"] for row in spend["rows"]] == key_ids, caller
+        rows = csv.DictReader((await admin.send(f"GET /usage.csv?{OCTOBER}", by=by)).text.splitlines())
+        spent_in = [row["team"] for row in rows for _ in range(int(row["requests"]))]
+        assert spent_in == sorted(key["team"] for key in keys), caller
+
+        budgets = {f"org {org}" for org in orgs} | {f"key {key_id}" for key_id in key_ids}
+        budgets |= {budget for team in teams for budget in (f"team {team}", f"project {team}/p")}
+        budgets |= {"user member"} if everything or caller == "member" else set()
+        budgets |= {"tag t", "user in-a", "user in-a2", "user in-b"} if everything else set()
+        listed = await admin("GET /budgets", by=by)
+        assert [f"{budget['kind']} {budget['name']}" for budget in listed] == sorted(budgets), caller
+
+        users = await admin.column("/users", "name", by)
+        assert [name[3:] for name in users if name.startswith("in-")] == people, caller
+        assert (caller in users, "grantee" in users) == (caller != "master", everything), caller
+        roles = await admin("GET /users/holder/roles", by=by)
+        assert [role["team"] for role in roles if role["role"] == "member"] == people, caller
+        assert any(role["role"] == "proxy_admin" for role in roles) == everything, caller
+
+        trail = [entry for entry in await admin("GET /audit", by=by) if entry.get("owner") != caller]
+        assert sorted({entry["team"] for entry in trail if "team" in entry}) == people, caller
+        assert any("org" not in entry for entry in trail) == everything, caller

@@ -1,0 +1,48 @@
+import math
+
+import pytest
+
+from llmflow.tenancy.key_cache import LONGEST_LOOKUP, KeyCache
+from llmflow.tenancy.keys import Key
+
+KEY = Key(id="k_1", org="A", team="a", project="p", owner="u")
+OTHER = Key(id="k_2", org="B", team="b", project="p")
+SCOPES = [("key", "k_1"), ("user", "u"), ("project", "a/p"), ("team", "a"), ("org", "A")]
+
+
+@pytest.fixture
+def cache():
+    cache = KeyCache(ttl=30)
+    cache.remember(b"key", KEY, 1)
+    cache.remember(b"other", OTHER, 1)
+    return cache
+
+
+@pytest.mark.parametrize("scope", SCOPES)
+def test_a_change_ages_the_keys_under_its_scope_and_no_others(cache, scope):
+    cache.invalidate(scope, 2)
+    cache.invalidate(("team", "A"), 2)
+
+    for _ in range(2):
+        assert (cache.get(b"key"), cache.get(b"other")) == ((KEY, -math.inf), (OTHER, 1))
+
+    cache.remember(b"key", KEY, 3)
+    cache.invalidate(("key", "k_3"), 4)
+    assert cache.get(b"key") == (KEY, 3)
+
+
+def test_a_lookup_is_overtaken_only_by_a_later_change_to_its_own_scopes(cache):
+    began = cache.generation
+    cache.invalidate(("team", "a"), 2)
+
+    assert [cache.changed_since(key, began) for key in (KEY, OTHER)] == [True, False]
+    assert not cache.changed_since(KEY, cache.generation)
+
+
+def test_changes_are_forgotten_only_when_all_that_they_could_age_has_expired(cache):
+    cache.invalidate(("team", "a"), 2)
+
+    cache.invalidate(("key", "k_3"), 2 + 30 + LONGEST_LOOKUP)
+    assert cache.changed_since(KEY, 0)
+    cache.invalidate(("key", "k_3"), 3 + 30 + LONGEST_LOOKUP)
+    assert not cache.changed_since(KEY, 0)

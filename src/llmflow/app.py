@@ -63,7 +63,7 @@ class Gateway:
     @classmethod
     async def start(cls, settings: Settings, clock: Clock) -> Self:
         """Returns once it is listening. Raises `OperatorError`."""
-        store = await Store.open(settings.store, clock)
+        store = await Store.open(settings.store, clock, settings.half_life)
         try:
             gateway = cls(settings, store, clock)
             await gateway._restore()

@@ -7,13 +7,15 @@ import click
 from llmflow.cli.check_config import check_config
 from llmflow.cli.demo import demo
 from llmflow.cli.export import export
+from llmflow.cli.reconcile import reconcile
 from llmflow.cli.serve import serve
+from llmflow.cli.store import store
 from llmflow.cli.version import version
 from llmflow.errors import OperatorError
 
 
 @click.group(
-    commands=[check_config, demo, export, serve, version],
+    commands=[check_config, demo, export, reconcile, serve, store, version],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 def cli() -> None:

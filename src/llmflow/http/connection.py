@@ -98,7 +98,7 @@ class Connection(asyncio.Protocol):
 
     # For the exchange
 
-    def write(self, data: bytes) -> None:
+    def write(self, data: bytes | bytearray) -> None:
         if not self._transport.is_closing():
             self._written += len(data)
             self._transport.write(data)

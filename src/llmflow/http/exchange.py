@@ -14,6 +14,7 @@ TEXT = b"Content-Type: text/plain; charset=utf-8\r\n"
 
 _STATUS_LINES = {s.value: b"HTTP/1.1 %d %s\r\n" % (s, s.phrase.encode()) for s in HTTPStatus}
 _BODILESS = (204, 304)
+_COPIED_BYTES = 64 << 10  # under this, joining a body to its head costs less than a second write
 
 
 class Producer(Protocol):
@@ -99,7 +100,13 @@ class Exchange:
             framing = b"Content-Length: %d\r\n" % len(body)
         head = self._head(status, headers + framing)
         self.finished = True
-        self._connection.write(head if self.method == "HEAD" else head + body)
+        if self.method == "HEAD":
+            self._connection.write(head)
+        elif len(body) < _COPIED_BYTES:
+            self._connection.write(head + body)
+        else:
+            self._connection.write(head)
+            self._connection.write(body)
 
     def refuse(self, refusal: Refusal) -> None:
         self.respond(refusal.status, JSON + refusal.headers, refusal.body())

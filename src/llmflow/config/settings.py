@@ -7,8 +7,10 @@ from typing import Literal
 
 from llmflow.usage.cost import Prices
 
+Borrow = Literal["all", "shareholders", "spare"]
 CacheIsolation = Literal["org", "team", "key", "none"]
 ModelClass = Literal["interactive", "batch"]
+Reclaim = Literal["unsent", "all", "none"]
 StoreKind = Literal["memory", "sqlite", "postgres"]
 
 
@@ -37,6 +39,8 @@ class Limits:
     max_header_bytes: int = 64 << 10
     max_response_bytes: int = 64 << 20
     max_sequences: int = 2048
+    max_waiting_bytes: int = 1 << 30
+    heartbeat_interval: float = 15.0
     read_header_timeout: float = 10.0
     read_timeout: float = 60.0
     write_timeout: float = 60.0
@@ -79,13 +83,22 @@ class AlertSettings:
 class Org:
     name: str
     share: Fraction  # exact, so that 0.29 of 100 seats is 29
+    lend: Fraction = Fraction(1)
     teams: tuple[str, ...] = ()
+    weights: Mapping[str, float] = field(default_factory=dict)  # by team; one that is absent weighs 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Pool:
     name: str
     capacity: int
+    shares: Mapping[str, Fraction] | None = None  # by organisation, in place of their own `share`
+    borrow: Borrow = "all"
+    reclaim: Reclaim = "unsent"
+    reclaim_after: float = 0.5
+    max_queue: int = 10_000
+    max_wait: float = 600.0
+    seat_tokens: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +107,7 @@ class UpstreamSettings:
     base_url: str  # ASCII, without trailing slashes
     key: str = field(repr=False)
     ca_pem: str | None = field(default=None, repr=False)  # None trusts the system's authorities
+    max_inflight: int | None = None  # sequences; None leaves it to be learnt
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,6 +18,7 @@ class Inference(Struct):
     choices: int = 1  # per prompt
     max_tokens: int | None = 0  # per sequence; None leaves it to the engine
     stream: bool = False
+    flex: bool = False  # its client asked for it to be scheduled as batch work
     wants_usage: bool = False
     tokens_per_event: int = 1
 

@@ -2,8 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from llmflow.scheduling.gauges import read_gauges
 from llmflow.simulation.engine import Engine, Gauges, Sequence
 from llmflow.simulation.kv_cache import name_blocks
+from llmflow.simulation.metrics import render
 from llmflow.simulation.settings import EngineSettings
 
 BLOCK = 4
@@ -206,16 +208,71 @@ def test_what_could_never_run_is_refused():
         EngineSettings(slots=0)
 
 
+def test_with_the_plugin_a_burst_of_owners_displaces_the_worst_borrowers_in_one_step():
+    engine = make_engine(slots=4, plugin=True)
+    borrowers = [add(engine, 1, 9, priority) for priority in (50, 10, 10, 20)]
+    step(engine)
+    owners = [add(engine, 1, 5, priority) for priority in (0, 0, 1)]
+
+    assert step(engine).started == owners
+    assert engine.running == [borrowers[1], *owners]
+    drain(engine)
+    assert [each.preemptions for each in borrowers] == [1, 0, 1, 1]
+    assert [each.generated for each in borrowers] == [9] * 4
+
+
+@pytest.mark.parametrize(
+    ("policy", "running", "waiting"), [("priority", 50, 2), ("priority", 9, 0), ("fcfs", 50, 0)]
+)
+def test_with_the_plugin_only_an_owner_displaces_and_only_a_borrower(policy, running, waiting):
+    engine = make_engine(slots=1, plugin=True, policy=policy)
+    first = add(engine, 1, 20, running)
+    step(engine)
+    second = add(engine, 1, 1, waiting)
+    assert drain(engine) == [first, second]
+
+
+@pytest.mark.parametrize(
+    ("prompts", "owner", "preempted"),
+    [
+        pytest.param((14, 14, 6), 8, [0, 0, 0], id="it fits"),
+        pytest.param((14, 14, 6), 16, [0, 0, 1], id="the worst is enough"),
+        pytest.param((14, 14, 6), 24, [0, 1, 0], id="a large one spares a small one"),
+        pytest.param((14, 14, 6), 32, [0, 1, 1], id="both"),
+        pytest.param((14, 14, 6), 33, [0, 0, 0], id="nothing would help"),
+        pytest.param(("a" * 33, "a" * 33, "a" * 33), 16, [0, 0, 0], id="shared blocks stay in use"),
+        pytest.param((6, "a" * 33, "a" * 33), 36, [0, 1, 1], id="the last user frees them"),
+        pytest.param((6, "a" * 33, 2), "a" * 36, [0, 0, 1], id="the owner shares them"),
+    ],
+)
+def test_with_the_plugin_an_owner_takes_the_blocks_that_it_needs(prompts, owner, preempted):
+    engine = make_engine(blocks=12, plugin=True)
+    running = [add(engine, prompt, 9, rank) for prompt, rank in zip(prompts, (0, 10, 20), strict=True)]
+    step(engine)
+    add(engine, owner, 1)
+
+    step(engine)
+    assert [each.preemptions for each in running] == preempted
+
+
+@pytest.mark.parametrize(
+    ("settings", "active"),
+    [({}, False), ({"plugin": True}, True), ({"plugin": True, "policy": "fcfs"}, False)],
+)
+def test_the_metrics_tell_a_gateway_whether_the_plugin_preempts(settings, active):
+    assert read_gauges(render(make_engine(**settings), {})).plugin is active
+
+
 PROMPTS = st.integers(1, 16) | st.builds(str.__mul__, st.sampled_from(["a", "b", "aaab"]), st.integers(1, 4))
 ACTIONS = st.one_of(
-    st.tuples(st.just("add"), PROMPTS, st.integers(0, 16), st.integers(0, 2)),
+    st.tuples(st.just("add"), PROMPTS, st.integers(0, 16), st.sampled_from([0, 2, 10, 11])),
     st.tuples(st.sampled_from(["abort", "preempt"]), st.integers(0, 9)),
 )
 
 
-@given(st.lists(st.lists(ACTIONS, max_size=3), max_size=40))
-def test_any_history_ends_with_every_answer_whole_and_every_block_free(history):
-    engine = make_engine(blocks=8, slots=4, step_tokens=7)
+@given(st.lists(st.lists(ACTIONS, max_size=3), max_size=40), st.booleans())
+def test_any_history_ends_with_every_answer_whole_and_every_block_free(history, plugin):
+    engine = make_engine(blocks=8, slots=4, step_tokens=7, plugin=plugin)
     added, aborted, finished = [], set(), []
     for actions in history:
         engine.begin_step()

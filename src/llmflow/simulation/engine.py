@@ -4,11 +4,12 @@ A step computes one token for every sequence that is decoding, then spends what 
 prompts. A prompt that does not finish takes all that is left, so at most one is ever half computed.
 
 Priority orders the waiting line and picks the victim when the KV cache runs out. It does nothing else:
-a waiting sequence never displaces a running one.
+a waiting sequence never displaces a running one, unless the engine has our plug-in.
 """
 
 import heapq
 import itertools
+from bisect import bisect_left
 from collections import abc
 from dataclasses import dataclass
 from operator import attrgetter
@@ -16,6 +17,10 @@ from typing import NamedTuple
 
 from llmflow.simulation.kv_cache import Holding, KvCache
 from llmflow.simulation.settings import EngineSettings
+
+# The plug-in's bands of priority.
+LAST_OWNER = 1
+FIRST_BORROWER = 10
 
 
 class Sequence:
@@ -130,7 +135,11 @@ class Engine:
         if self._prefilling:
             budget -= self._prefill(self._prefilling, budget)
         if self.counters.preemptions == preemptions:  # a step that ran short of blocks admits nothing
-            while budget and (admitted := self._admit()):
+            while budget and self._waiting:
+                if self.settings.plugin_active:
+                    self._displace_borrowers()
+                if not (admitted := self._admit()):
+                    break
                 budget -= self._prefill(admitted, budget)
         self._left_waiting = len(self._waiting)
         return self.settings.step_seconds + self.settings.token_seconds * (self.settings.step_tokens - budget)
@@ -157,9 +166,34 @@ class Engine:
         self.gauges = Gauges(running, min(self._left_waiting, len(self._waiting)), self._cache.usage)
         return Step(advanced, started, finished)
 
+    def _displace_borrowers(self) -> None:
+        """Preempt the worst borrowers for an owner at the head of the line, if that lets it in."""
+        _, owner = self._waiting[0]
+        if owner.priority > LAST_OWNER:
+            return
+
+        def fits(without: list[Sequence]) -> bool:
+            return len(self._decoding) - len(without) < self.settings.slots and self._cache.fits(
+                owner.holding, owner.length, (each.holding for each in without)
+            )
+
+        if fits([]):
+            return
+        borrowers = [each for each in self._decoding if each.priority >= FIRST_BORROWER]
+        borrowers.sort(key=attrgetter("rank"), reverse=True)
+        enough = bisect_left(range(len(borrowers) + 1), True, key=lambda count: fits(borrowers[:count]))
+        if enough > len(borrowers):
+            return
+        victims = borrowers[:enough]
+        for victim in reversed(victims[:-1]):  # a large one may have made a small one needless
+            if fits(others := [each for each in victims if each is not victim]):
+                victims = others
+        for victim in victims:
+            self.preempt(victim)
+
     def _admit(self) -> Sequence | None:
         """Take the head of the line if there is a slot and its prompt fits. Else it blocks the rest."""
-        if not self._waiting or len(self._decoding) >= self.settings.slots:
+        if len(self._decoding) >= self.settings.slots:
             return None
         _, sequence = self._waiting[0]
         cached = self._cache.admit(sequence.holding, sequence.length)

@@ -7,7 +7,7 @@ Only blocks that another sequence could share are tracked one by one, by name. T
 count, so a long prompt without names costs no more to simulate than a short one.
 """
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -45,10 +45,20 @@ class KvCache:
     def usage(self) -> float:
         return 1 - self.free / self._blocks
 
+    def fits(self, holding: Holding, tokens: int, without: Iterable[Holding] = ()) -> bool:
+        """Whether a sequence could be admitted once some others were released."""
+        free = self.free
+        released: Counter[int] = Counter()
+        for other in without:
+            free += other.room // self._block_size - other.shared
+            released.update(other.names[: other.shared])
+        free += sum(self._users[name] == users for name, users in released.items())
+        in_use = sum(self._users.get(name, 0) > released.get(name, 0) for name in self._hits(holding, tokens))
+        return self._blocks_for(tokens) - in_use <= free
+
     def admit(self, holding: Holding, tokens: int) -> int | None:
         """Take what the cache has of a sequence and say how many tokens that is; None if it would not fit."""
-        # The last token is always computed, since that is what yields the next one.
-        hits = self._cached(holding.names[: (tokens - 1) // self._block_size])
+        hits = self._hits(holding, tokens)
         in_use = sum(name in self._users for name in hits)
         if self._blocks_for(tokens) - in_use > self.free:
             return None
@@ -103,7 +113,9 @@ class KvCache:
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._block_size)
 
-    def _cached(self, names: Iterable[int]) -> list[int]:
+    def _hits(self, holding: Holding, tokens: int) -> list[int]:
+        # The last token is always computed, since that is what yields the next one.
+        names = holding.names[: (tokens - 1) // self._block_size]
         return list(takewhile(lambda name: name in self._users or name in self._idle, names))
 
     def _use(self, name: int) -> None:

@@ -49,6 +49,9 @@ def render(engine: Engine, finished: Mapping[str, int]) -> bytes:
     for name, samples in families.items():
         lines.append(f"# TYPE vllm:{name} {'counter' if name.endswith('_total') else 'gauge'}\n")
         lines += [f"vllm:{name}{{{_labels(labels)}}} {float(value)}\n" for labels, value in samples]
+    if settings.plugin:
+        lines.append("# TYPE llmflow_vllm_active gauge\n")
+        lines.append(f"llmflow_vllm_active{{{_labels({})}}} {float(settings.plugin_active)}\n")
     return "".join(lines).encode()
 
 

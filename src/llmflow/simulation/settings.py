@@ -10,6 +10,7 @@ class EngineSettings:
     api_key: str | None = None  # --api-key
     slots: int = 16  # --max-num-seqs
     policy: Literal["priority", "fcfs"] = "priority"  # --scheduling-policy
+    plugin: bool = False  # --scheduler-cls llmflow_vllm.Scheduler
     max_model_len: int = 8192  # --max-model-len
     block_size: int = 16  # --block-size
     kv_blocks: int = 65_536  # --num-gpu-blocks-override, less the one block that vLLM keeps for itself
@@ -30,6 +31,10 @@ class EngineSettings:
             raise ValueError(
                 f"max_model_len ({self.max_model_len}) does not fit in the KV cache ({self.kv_tokens} tokens)"
             )
+
+    @property
+    def plugin_active(self) -> bool:
+        return self.plugin and self.policy == "priority"
 
     @property
     def kv_tokens(self) -> int:

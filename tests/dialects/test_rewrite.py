@@ -37,7 +37,7 @@ values = st.recursive(
     max_leaves=6,
 )
 DECIDED = ["model", "stream", "stream_options", "n", "max_tokens", "max_completion_tokens", "use_beam_search"]
-DECIDED += ["stream_interval", "encoding_format"]
+DECIDED += ["stream_interval", "encoding_format", "service_tier"]
 DECIDED += ["cache_salt", "chat_template_kwargs", "messages", "input", "prompt", "prompt_embeds"]
 dialects = st.sampled_from(DIALECTS)
 
@@ -242,3 +242,14 @@ def test_a_uuid_that_is_not_a_media_parts_is_left_alone():
 )
 def test_sequences_are_counted(dialect, body, sequences):
     assert parse(body, dialect).sequences == sequences
+
+
+@pytest.mark.parametrize("dialect", DIALECTS, ids=lambda dialect: dialect.path)
+def test_only_the_flex_tier_changes_a_request(dialect):
+    assert parse({"service_tier": "flex"}, dialect).flex
+    assert not parse({}, dialect).flex
+    for tier in ("priority", "auto", "Flex", "", None):
+        assert not parse({"service_tier": tier}, dialect).flex
+        assert rewritten({"service_tier": tier}, dialect) == rewritten({}, dialect) | {"service_tier": tier}
+    with pytest.raises(Refusal, match="service_tier must be a string"):
+        parse({"service_tier": ["flex"]}, dialect)

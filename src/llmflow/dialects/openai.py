@@ -39,7 +39,12 @@ REMOVED_FIELDS = {
 }
 
 # The fields that the gateway decides on, and the type that each must have.
-_READ_ALWAYS: Mapping[str, Kind[Any]] = {"model": TEXT, "cache_salt": TEXT, "chat_template_kwargs": OBJECT}
+_READ_ALWAYS: Mapping[str, Kind[Any]] = {
+    "model": TEXT,
+    "cache_salt": TEXT,
+    "chat_template_kwargs": OBJECT,
+    "service_tier": TEXT,  # forwarded as it came: vLLM ignores it on these routes
+}
 _READ_FOR_POOLING: Mapping[str, Kind[Any]] = {**_READ_ALWAYS, "encoding_format": TEXT}
 _READ_FOR_GENERATION: Mapping[str, Kind[Any]] = {
     **_READ_ALWAYS,
@@ -81,6 +86,7 @@ class Dialect:
             fields["chat_template_kwargs"] = Raw(encode(arguments))
 
         inference = Inference(fields, values["model"], len(body) // BYTES_PER_TOKEN)
+        inference.flex = values.get("service_tier") == "flex"
         if self.generates:
             _read_generation(inference, values)
         elif values.get("encoding_format") not in (None, "float", "base64"):

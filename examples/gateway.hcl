@@ -19,7 +19,7 @@ org "university" {
   share = 26 / 32
 
   team "linguistics" {}
-  team "robotics" {}
+  team "robotics" { weight = 2 } # gets twice what linguistics does when both have work waiting
 }
 
 org "institute" {

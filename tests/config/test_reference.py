@@ -19,7 +19,15 @@ store { <store> }
 limits { <limits> }
 fairshare { <fairshare> }
 health { <health> }
-pool m { capacity = 1 }
+org o {
+  <org>
+  share = 1
+  team t { <org.team> }
+}
+pool m {
+  <pool>
+  capacity = 1
+}
 model m {
   <model>
   key_file = "vllm.key"

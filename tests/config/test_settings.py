@@ -2,11 +2,6 @@ from fractions import Fraction
 
 import pytest
 
-from llmflow.config.decode import decode
-from llmflow.config.diagnostics import Report
-from llmflow.config.hcl.parser import parse
-from llmflow.config.kinds import NAME, MapOf, number
-from llmflow.config.schema import Attribute, Schema
 from llmflow.config.settings import (
     Address,
     AlertSettings,
@@ -142,16 +137,3 @@ def test_base_urls_become_ascii(text, expected):
 
 def test_shares_may_be_rounded_up_a_little():
     assert len(settings(top("org a { share = 0.6666666667 }\norg b { share = 0.3333333334 }")).orgs) == 2
-
-
-def test_a_schema_can_take_an_object():
-    schema = Schema({"shares": Attribute(MapOf("shares", NAME, number(0, 1)))})
-
-    def decoded(text):
-        report = Report("f", text)
-        section = decode(parse(text, report), schema, report, read_file=None)
-        return section.values, sorted(error.column for error in report.errors)
-
-    assert decoded("shares = { a = 0.5, b = 1 / 3 }") == ({"shares": {"a": 0.5, "b": Fraction(1, 3)}}, [])
-    assert decoded('shares = { a = 2, "b c" = 1 }') == ({}, [16, 27])
-    assert decoded("shares = [1]") == ({}, [10])

@@ -25,6 +25,10 @@ def advise(root: Section, settings: Settings, report: Report) -> None:
         _advise_on_prices(model, report)
         _advise_on_urls(model, report)
     _advise_on_units(root, settings, report)
+    for pool in root.every("pool"):
+        _advise_on_queue(pool, settings, report)
+        _advise_on_borrowing(pool, settings, report)
+    _advise_on_room(root, settings, report)
 
 
 def _advise_on_prices(model: Section, report: Report) -> None:
@@ -54,4 +58,43 @@ def _advise_on_units(root: Section, settings: Settings, report: Report) -> None:
                 pool.at,
                 f'pool "{pool.label}" mixes priced models with free ones ({quoted(free[pool.label])}), '
                 "so its fair-share usage is counted in tokens instead of GPU-hours",
+            )
+
+
+def _advise_on_queue(section: Section, settings: Settings, report: Report) -> None:
+    pool, written = settings.pools[section.label], section.positions
+    if "reclaim_after" in written and pool.reclaim == "none":
+        report.warn(written["reclaim_after"], '"reclaim_after" is ignored: reclaim is "none"')
+    if "max_wait" in written and pool.max_queue == 0:
+        report.warn(written["max_wait"], '"max_wait" is ignored: with max_queue = 0 nothing waits')
+    elif "max_wait" in written and pool.max_wait > (longest := settings.limits.max_request_duration):
+        report.warn(
+            written["max_wait"],
+            f"max_wait is never reached: max_request_duration ends a request after {longest:g}s",
+        )
+
+
+def _advise_on_borrowing(section: Section, settings: Settings, report: Report) -> None:
+    pool = settings.pools[section.label]
+    shares = [org.share for org in settings.orgs.values()] if pool.shares is None else pool.shares.values()
+    if pool.borrow == "shareholders" and not any(shares):
+        report.warn(
+            section.positions["borrow"],
+            f'pool "{pool.name}" is for its shareholders and has none, so it refuses every request',
+        )
+
+
+def _advise_on_room(root: Section, settings: Settings, report: Report) -> None:
+    limits: dict[str, dict[str, int | None]] = {}  # by pool and URL: models may share an engine
+    for model in settings.models.values():
+        limits.setdefault(model.pool, {}).update(
+            {each.base_url: each.max_inflight for each in model.upstreams}
+        )
+    for pool in root.every("pool"):
+        engines, capacity = limits.get(pool.label, {}).values(), pool.values["capacity"]
+        if engines and all(engines) and (room := sum(filter(None, engines))) < capacity:
+            report.warn(
+                pool.positions["capacity"],
+                f'pool "{pool.label}" promises {capacity} seats, but the max_inflight of its upstreams '
+                f"add up to {room}; lower the capacity",
             )

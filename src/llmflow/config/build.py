@@ -23,6 +23,7 @@ from llmflow.usage.cost import NANO, Prices
 
 def build_settings(root: Section) -> Settings:
     tags, alerts = root.first("tags"), root.first("alerts")
+    max_inflight = _max_inflight_by_url(root)
     return Settings(
         **root.settings(),
         **root.only("fairshare").settings(),
@@ -33,7 +34,7 @@ def build_settings(root: Section) -> Settings:
         alerts=_alerts(alerts) if alerts else None,
         orgs={org.label: _org(org) for org in root.every("org")},
         pools={pool.label: Pool(name=pool.label, **pool.settings()) for pool in root.every("pool")},
-        models={model.label: _model(model) for model in root.every("model")},
+        models={model.label: _model(model, max_inflight) for model in root.every("model")},
     )
 
 
@@ -48,15 +49,26 @@ def _alerts(alerts: Section) -> AlertSettings:
 
 
 def _org(org: Section) -> Org:
-    return Org(name=org.label, teams=tuple(team.label for team in org.every("team")), **org.settings())
+    teams = org.every("team")
+    weights = {team.label: float(weight) for team in teams if (weight := team.values.get("weight", 1)) != 1}
+    return Org(name=org.label, teams=tuple(team.label for team in teams), weights=weights, **org.settings())
 
 
-def _model(model: Section) -> Model:
+def _max_inflight_by_url(root: Section) -> dict[str, int]:
+    """The limit is the engine's, so it holds for every model there, whichever one states it."""
+    upstreams = (upstream.values for model in root.every("model") for upstream in model.every("upstream"))
+    return {values["base_url"]: values["max_inflight"] for values in upstreams if "max_inflight" in values}
+
+
+def _model(model: Section, max_inflight: dict[str, int]) -> Model:
     settings: dict[str, Any] = {"upstream_model": model.label, "pool": model.label} | model.settings()
     inherited = {"key": settings.pop("key", None)}
     prices = {name: nano_gpu_hours(price) for name, price in model.only("cost").settings().items()}
-    upstreams = tuple(
-        UpstreamSettings(name=upstream.label, **inherited | upstream.settings())
-        for upstream in model.every("upstream")
-    )
+    upstreams = tuple(_upstream(upstream, inherited, max_inflight) for upstream in model.every("upstream"))
     return Model(name=model.label, prices=Prices(**prices), upstreams=upstreams, **settings)
+
+
+def _upstream(upstream: Section, inherited: dict[str, Any], max_inflight: dict[str, int]) -> UpstreamSettings:
+    settings = inherited | upstream.settings()
+    settings["max_inflight"] = max_inflight.get(settings["base_url"])
+    return UpstreamSettings(name=upstream.label, **settings)

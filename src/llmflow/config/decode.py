@@ -56,6 +56,8 @@ class _Decoder:
                 return
         if node:
             section.positions[name] = node.at
+            if isinstance(node.value, dict):
+                section.entries[name] = {key: item.at for key, item in node.value.items()}
             if (value := self._converter.convert(name, attribute.kind, node)) is not BROKEN:
                 section.values[name] = value
         elif attribute.required and section.lacks(name):

@@ -53,9 +53,11 @@ def string(description: str, parse: Callable[[str], object]) -> Scalar:
     return Scalar(description, lambda value: parse(to_string(value)))
 
 
-def number(lowest: int, highest: int) -> Scalar:
+def number(lowest: float, highest: int) -> Scalar:
+    exact_lowest = Fraction(str(lowest))  # the float 0.001 is a little more than 1/1000
+
     def convert(value: Value) -> Fraction:
-        if not lowest <= (exact := to_number(value)) <= highest:
+        if not exact_lowest <= (exact := to_number(value)) <= highest:
             raise Invalid(f"a number from {lowest} to {highest} is required")
         return exact
 

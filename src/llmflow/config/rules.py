@@ -1,33 +1,64 @@
 """The rules that span several attributes or blocks. They run even when some values are invalid."""
 
+from collections.abc import Iterable
 from fractions import Fraction
 
 from llmflow.config.diagnostics import Report, did_you_mean, quoted
 from llmflow.config.section import Section
+from llmflow.config.settings import Limits
 
 _MAX_SHARES = 1 + Fraction(1, 10**9)  # lets 0.6666666667 and 0.3333333334 pass
 
 
 def check_rules(root: Section, report: Report) -> None:
-    _check_shares(root.every("org"), report)
-    _check_teams(root.every("org"), report)
+    orgs = root.every("org")
+    shares = [(org.values["share"], org.positions["share"]) for org in orgs if "share" in org.values]
+    _check_shares(shares, "cluster", report)
+    _check_teams(orgs, report)
+    _check_waiting_bytes(root.only("limits"), report)
+    for pool in root.every("pool"):
+        _check_pool_shares(pool, root, report)
     if "pool" not in root.garbled:
         _check_pools(root, report)
     for model in root.every("model"):
         _check_upstreams(model, report)
+    _check_max_inflight(root.every("model"), report)
     if alerts := root.first("alerts"):
         _check_alerts(alerts, report)
 
 
-def _check_shares(orgs: list[Section], report: Report) -> None:
+def _check_shares(shares: Iterable[tuple[Fraction, int]], whole: str, report: Report) -> None:
+    """Each share comes with its position."""
     total = Fraction(0)
-    for org in orgs:
+    for share, at in shares:
         # Rounded, since an exact sum of many unlike fractions grows without bound.
-        total += round(org.values.get("share", 0), 18)
+        total += round(share, 18)
         if total > _MAX_SHARES:
             detail = f"with this one the shares add up to {float(total):.12g}; the most is 1"
-            report.error(org.positions["share"], "Shares exceed the cluster", detail)
+            report.error(at, f"Shares exceed the {whole}", detail)
             return
+
+
+def _check_pool_shares(pool: Section, root: Section, report: Report) -> None:
+    if not (shares := pool.values.get("shares")):
+        return
+    positions = pool.entries["shares"]
+    _check_shares([(share, positions[name]) for name, share in shares.items()], "pool", report)
+    if "org" not in root.garbled:
+        orgs = {org.label for org in root.every("org")}
+        for name in shares:
+            if name not in orgs:
+                detail = f'no org is named "{name}"{did_you_mean(name, orgs)}'
+                report.error(positions[name], "Unknown org", detail)
+
+
+def _check_waiting_bytes(limits: Section, report: Report) -> None:
+    """Its default holds the largest `max_body_bytes`, so only a written value can be too small."""
+    waiting = limits.values.get("max_waiting_bytes")
+    body = Limits().max_body_bytes if limits.lacks("max_body_bytes") else limits.values.get("max_body_bytes")
+    if waiting and body and waiting < body:
+        detail = f"it must hold at least one body, and max_body_bytes is {body}"
+        report.error(limits.positions["max_waiting_bytes"], "Invalid max_waiting_bytes", detail)
 
 
 def _check_teams(orgs: list[Section], report: Report) -> None:
@@ -56,6 +87,17 @@ def _check_upstreams(model: Section, report: Report) -> None:
             report.error(upstream.at, "Missing attribute", '"key_file" is required, here or on the model')
         if "ca_file" in upstream.positions and upstream.values.get("base_url", "").startswith("http:"):
             report.error(upstream.positions["ca_file"], "Invalid ca_file", "it needs an https:// base_url")
+
+
+def _check_max_inflight(models: list[Section], report: Report) -> None:
+    first_by_url: dict[str, Section] = {}
+    for upstream in (upstream for model in models for upstream in model.every("upstream")):
+        if (url := upstream.values.get("base_url")) and (limit := upstream.values.get("max_inflight")):
+            first = first_by_url.setdefault(url, upstream)
+            if (earlier := first.values["max_inflight"]) != limit:
+                line = report.line(first.positions["max_inflight"])
+                detail = f"line {line} sets {earlier} for the same base_url, and an engine has one limit"
+                report.error(upstream.positions["max_inflight"], "Conflicting max_inflight", detail)
 
 
 def _check_alerts(alerts: Section, report: Report) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from llmflow.config import kinds
 from llmflow.config.kinds import BOOLEAN, DURATION, TOKEN_FILE, Kind, ListOf, Scalar, integer, number, one_of
-from llmflow.config.settings import CacheIsolation, ModelClass, StoreKind
+from llmflow.config.settings import Borrow, CacheIsolation, ModelClass, Reclaim, StoreKind
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,8 @@ _LIMITS = Schema(
         "max_header_bytes": Attribute(integer(1024, 2**20)),
         "max_response_bytes": Attribute(integer(1, 2**32)),
         "max_sequences": Attribute(integer(1, 2**20)),
+        "max_waiting_bytes": Attribute(integer(1, 2**40)),
+        "heartbeat_interval": Attribute(DURATION),
         "read_header_timeout": Attribute(DURATION),
         "read_timeout": Attribute(DURATION),
         "write_timeout": Attribute(DURATION),
@@ -92,13 +94,27 @@ _ALERTS = Schema(
     {"smtp": _SMTP},
 )
 
+_SHARE = number(0, 1)
+_TEAM = Schema({"weight": Attribute(number(0.001, 1_000_000))}, label=kinds.NAME)
 _ORG = Schema(
-    {"share": Attribute(number(0, 1), required=True)},
-    {"team": Schema(label=kinds.NAME)},
+    {"share": Attribute(_SHARE, required=True), "lend": Attribute(number(0, 1))},
+    {"team": _TEAM},
     label=kinds.NAME,
 )
 
-_POOL = Schema({"capacity": Attribute(integer(1, 2**20), required=True)}, label=kinds.NAME)
+_POOL = Schema(
+    {
+        "capacity": Attribute(integer(1, 2**20), required=True),
+        "seat_tokens": Attribute(integer(1, 2**30)),
+        "shares": Attribute(kinds.MapOf("object of numbers, 0 to 1", kinds.NAME, _SHARE)),
+        "borrow": Attribute(one_of(Borrow)),
+        "reclaim": Attribute(one_of(Reclaim)),
+        "reclaim_after": Attribute(DURATION),
+        "max_queue": Attribute(integer(0, 10_000_000)),
+        "max_wait": Attribute(DURATION),
+    },
+    label=kinds.NAME,
+)
 
 _PRICE = number(0, 1_000_000)
 _COST = Schema(
@@ -114,6 +130,7 @@ _UPSTREAM = Schema(
         "base_url": Attribute(kinds.BASE_URL, required=True),
         "key_file": Attribute(TOKEN_FILE, setting="key"),
         "ca_file": Attribute(kinds.CERTIFICATE_FILE, setting="ca_pem"),
+        "max_inflight": Attribute(integer(1, 2**20)),
     },
     label=kinds.ANY_TEXT,
     required=True,

@@ -13,6 +13,7 @@ class Section:
     label: str = ""
     values: dict[str, Any] = field(default_factory=dict)  # the valid attributes
     positions: dict[str, int] = field(default_factory=dict)  # of every value that is set, valid or not
+    entries: dict[str, dict[str, int]] = field(default_factory=dict)  # positions in objects, by key
     children: dict[str, list["Section"]] = field(default_factory=dict)
     garbled: set[str] = field(default_factory=set)  # names that a reported mistake may have hidden
 

@@ -1,4 +1,6 @@
+import asyncio
 import os
+from contextlib import ExitStack
 
 import pytest
 import uvloop
@@ -25,7 +27,14 @@ def clock():
 
 
 @pytest.fixture
-async def start_gateway(clock):
+def after_gateways():
+    """Holds what must outlive the test's gateways, whatever the order in which it names its fixtures."""
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+async def start_gateway(clock, after_gateways):
     """Starts gateways from settings, on the fake clock unless given another, and stops them afterwards."""
     running = []
 
@@ -34,8 +43,10 @@ async def start_gateway(clock):
         return running[-1]
 
     yield start
-    for gateway in running:
-        await gateway.stop()
+    # A gateway waits for a missing store until its clock says to give up, which the fake one never does.
+    async with asyncio.timeout(20):
+        for gateway in running:
+            await gateway.stop()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -55,10 +66,9 @@ def postgres():
 
 
 @pytest.fixture
-def postgres_settings(postgres):
+def postgres_settings(postgres, after_gateways):
     """A database of the test's own, with the schema and no rows."""
-    with postgres.database(migrated=True) as dsn:
-        yield StoreSettings(kind="postgres", dsn=dsn)
+    return StoreSettings(kind="postgres", dsn=after_gateways.enter_context(postgres.database(migrated=True)))
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

@@ -39,6 +39,20 @@ async def test_an_administrator_s_scope_is_read_from_the_coarse_totals(store, sq
     }
 
 
+@pytest.mark.parametrize("store_settings", ["sqlite"], indirect=True)
+async def test_a_member_s_report_does_not_read_other_people_s_totals(store):
+    def steps(connection):
+        taken = []
+        connection.connection.driver_connection.set_progress_handler(lambda: taken.append(1), 1)
+        assert spend(connection, *OCTOBER, ["team"], Selection(Visibility(owner="u1")))
+        return len(taken)
+
+    await store.records.add([record(owner="u1")], WEEK)
+    await store.records.add([record(key_id=f"k_{n}", owner="u2") for n in range(1000)], WEEK)
+
+    assert await store.reads.run(steps) < 1000
+
+
 async def test_too_many_rows_are_refused(store):
     await store.records.add([record(key_id=f"k_{n}") for n in range(3)], WEEK)
     assert len(await read(store, spend, *OCTOBER, ["key"], max_rows=3)) == 3

@@ -202,7 +202,8 @@ DAILY_TOTALS = (
     _daily_totals("llmflow_daily_by_project", *_required(Text, "org", "team", "project", "model", "pool")),
     _daily_totals(
         "llmflow_daily_by_key",
-        *_required(Text, "org", "team", "project", "model", "pool", "key_id", "owner"),
+        *_required(Text, "owner"),  # first, so that a member's report finds their rows without an index
+        *_required(Text, "org", "team", "project", "model", "pool", "key_id"),
         *_required(Tags, "tags"),
     ),
 )

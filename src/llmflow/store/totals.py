@@ -134,9 +134,13 @@ def _from_totals(first_day: int, end_day: int, columns: Sequence[str], part: Par
         table for table in DAILY_TOTALS if all(name in table.c for name in (*columns, *part.columns))
     )
     groups = [table.c[name] for name in columns]
+    in_range = table.c.day.between(first_day, end_day - 1)
+    if "owner" in part.columns:  # day by day, the table's key leads straight to an owner's rows
+        day = DAILY_TOTALS[0].c.day
+        in_range = table.c.day.in_(select(day).where(day.between(first_day, end_day - 1)).distinct())
     return (
         select(*groups, *(_sum(table.c[name]) for name in FIGURES))
-        .where(table.c.day >= first_day, table.c.day < end_day, *part.conditions)
+        .where(in_range, *part.conditions)
         .group_by(*groups)
     )
 

@@ -151,7 +151,7 @@ def _sums(op: "Operations") -> None:
     by_project = ("org", "team", "project", "model", "pool")
     for name, dimensions in {
         "llmflow_daily_by_project": _required(_TEXT, *by_project),
-        "llmflow_daily_by_key": _required(_TEXT, *by_project, "key_id", "owner") + _required(_TAGS, "tags"),
+        "llmflow_daily_by_key": _required(_TEXT, "owner", *by_project, "key_id") + _required(_TAGS, "tags"),
     }.items():
         op.create_table(
             name,

@@ -124,6 +124,7 @@ def _begin(connection: Connection, *, read_only: bool) -> None:
         "TimeZone": "UTC",
         "DateStyle": "ISO",
         "extra_float_digits": "3",
+        "jit": "off",  # from about 12,000 budgets on, it would compile every refresh anew
         "statement_timeout": f"{wait}s",
         "lock_timeout": f"{LOCK_WAIT}s",
         "idle_in_transaction_session_timeout": f"{READ_WAIT if read_only else IDLE_WAIT}s",

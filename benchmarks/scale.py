@@ -1,9 +1,9 @@
 """A large site: 100,000 keys, 10,000 budgets and a month of 10 million records, on each kind of store."""
 
-import argparse
 import asyncio
 import multiprocessing
 import os
+import random
 import socket
 import statistics
 import subprocess
@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from multiprocessing.connection import Connection as Pipe
 from pathlib import Path
+from typing import Any
 
 import httpx
 
@@ -22,11 +23,10 @@ from llmflow.clock import Clock
 from llmflow.config.settings import StoreSettings
 from llmflow.quotas.budgets import open_accounts
 from llmflow.store import budgets
-from llmflow.store.opening import open_database
 from llmflow.store.store import Store
-from llmflow.usage.budget import period_around
+from llmflow.usage.cost import Prices, Tokens
+from llmflow.usage.record import Record
 from llmflow.usage.times import rfc3339
-from tests.support.postgres import PostgresServer
 
 CONFIG = """
 listen = "127.0.0.1:0"
@@ -43,6 +43,8 @@ model "m0" {
 }
 """
 MASTER_KEY = "benchmark"
+EVENT = b'data: {"choices":[{"index":0,"delta":{"content":"word"}}]}\n\n'
+OUTCOMES = {400: "refused as too large", 503: "given up at the deadline"}
 Figures = dict[str, str]
 
 
@@ -55,6 +57,33 @@ def median_seconds(work: Callable[[], object], times: int = 5) -> float:
     return statistics.median(seconds)
 
 
+def batch(now: float) -> list[Record]:
+    """256 records, each of a different key: the most work that a batch can be."""
+    return [
+        Record(
+            request_id="llmf-" + os.urandom(12).hex(),
+            ended_at=now,
+            **{name: p[name] for name in ("org", "team", "project")},
+            key_id=p["key"],
+            owner=p["user"],
+            tags=(p["tag"],),
+            model="m0",
+            pool="p",
+            upstream="http://127.0.0.1:8000",
+            tokens=Tokens(1000, 200),
+            prices=Prices(20_000_000, 200_000_000),
+            cost=60_000,
+            estimated=False,
+            status=200,
+            latency_ms=900,
+            priority=0,
+            borrowing=False,
+            stream=True,
+        )
+        for p in map(seed.place, random.sample(range(seed.SIZES["key"]), 256))
+    ]
+
+
 def store_costs(settings: StoreSettings, now: float) -> tuple[float, float]:
     """What a budget refresh takes, and the writing of one batch."""
     with asyncio.Runner() as runner:
@@ -62,7 +91,7 @@ def store_costs(settings: StoreSettings, now: float) -> tuple[float, float]:
         refresh = median_seconds(
             lambda: runner.run(store.upkeep.run(lambda c: open_accounts(budgets.spendings(c, now)))), 9
         )
-        write = median_seconds(lambda: runner.run(store.records.add(seed.batch(now), half_life=1)), 21)
+        write = median_seconds(lambda: runner.run(store.records.add(batch(now), half_life=1)), 21)
         runner.run(store.close())
     return refresh, write
 
@@ -86,7 +115,7 @@ def serving(folder: Path) -> Iterator[tuple[int, float]]:
 def watch_stream(listener: socket.socket, port: int, key: str, pipe: Pipe) -> None:
     """Is both ends of one stream. Answers a message on `pipe` with the worst delay since the last."""
     body = b'{"model":"m0","stream":true}'
-    client = socket.create_connection(("127.0.0.1", port))
+    client = socket.create_connection(("127.0.0.1", port), timeout=60)
     client.sendall(
         b"POST /v1/chat/completions HTTP/1.1\r\nHost: h\r\nAuthorization: Bearer %b\r\n"
         b"Content-Length: %d\r\n\r\n%b" % (key.encode(), len(body), body)
@@ -98,9 +127,10 @@ def watch_stream(listener: socket.socket, port: int, key: str, pipe: Pipe) -> No
     worst = 0.0
     while True:
         started = time.perf_counter()
-        engine.sendall(b"data: {}\n\n")
-        if b"data: {}" not in client.recv(65536):
-            sys.exit("the stream broke")
+        engine.sendall(EVENT)
+        received = b""
+        while EVENT not in received:
+            received += client.recv(65536) or sys.exit("the stream broke")
         worst = max(worst, time.perf_counter() - started)
         if pipe.poll(0.002):
             pipe.recv()
@@ -108,36 +138,48 @@ def watch_stream(listener: socket.socket, port: int, key: str, pipe: Pipe) -> No
             worst = 0.0
 
 
-def over_http(admin: httpx.Client, worst_delay: Callable[[], float], month: dict[str, str]) -> Figures:
-    def get(path: str, expected: tuple[int, ...] = (200,), **query: str) -> str:
+def over_http(admin: httpx.Client, worst_delay: Callable[[], float], store: seed.Seeded) -> Figures:
+    month = dict(zip(("from", "to"), map(rfc3339, store.month), strict=True))
+
+    def get(path: str, **query: str) -> str:
         started, size = time.perf_counter(), 0
         with admin.stream("GET", path, params=query) as answer:
-            assert answer.status_code in expected, answer.read()
+            assert answer.is_success or answer.status_code in OUTCOMES, answer.read()
             for part in answer.iter_raw():
                 size += len(part)
-        outcome = f"{size / 1e6:.1f} MB" if answer.is_success else "refused as too large"
+        outcome = f"{size / 1e6:.1f} MB" if answer.is_success else OUTCOMES[answer.status_code]
         return f"{worst_delay() * 1000:.0f} ms ({outcome}, {time.perf_counter() - started:.1f} s)"
 
-    def report() -> None:
-        admin.get("/spend", params=month).raise_for_status()
+    def report(times: int = 5, period: dict[str, str] = month, **options: Any) -> str:
+        seconds = median_seconds(
+            lambda: admin.get("/spend", params=period, **options).raise_for_status(), times
+        )
+        return f"{seconds:.2f} s"
 
+    an_hour_later = {name: rfc3339(edge + 3600) for name, edge in zip(month, store.month, strict=True)}
+    member = {"Authorization": "Bearer " + admin.post("/users/u0/tokens").json()["token"]}
     figures = {
-        "Month by organisation and team, first call": f"{median_seconds(report, 1):.2f} s",
-        "Month by organisation and team": f"{median_seconds(report):.2f} s",
+        "Month by organisation and team, first call": report(times=1),
+        "Month by organisation and team": report(),
+        "The same, not from midnight UTC": report(period=an_hour_later),
+        "The same, for a member": report(headers=member),
         "Worst stream delay: those reports": f"{worst_delay() * 1000:.0f} ms",
     }
+    rows = admin.get("/spend", params=month).json()["rows"]
+    assert sum(row["requests"] for row in rows) >= store.records, "the report lacks records"
     time.sleep(11)
     figures["Worst stream delay: idle, with a budget refresh"] = f"{worst_delay() * 1000:.0f} ms"
     every = "org,team,project,key,model,pool,tag,user"
-    figures["Worst stream delay: month by all but day"] = get("/spend", group_by=every, **month)
-    figures["Worst stream delay: month by all"] = get("/spend", (200, 400), group_by=every + ",day", **month)
+    for name, group_by in ("month by all but day", every), ("month by all", every + ",day"):
+        figures[f"Worst stream delay: {name}"] = get("/spend", group_by=group_by, format="csv", **month)
     figures["Worst stream delay: listing the keys"] = get("/keys")
     figures["Worst stream delay: listing the budgets"] = get("/budgets")
     return figures
 
 
-def while_serving(settings: StoreSettings, folder: Path, start: float, end: float) -> Figures:
+def while_serving(settings: StoreSettings, store: seed.Seeded) -> Figures:
     with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         (folder / "key").write_text(MASTER_KEY)
         (folder / "dsn").write_text(settings.dsn or "")
@@ -161,49 +203,31 @@ def while_serving(settings: StoreSettings, folder: Path, start: float, end: floa
             return ours.recv()
 
         worst_delay()
-        month = {"from": rfc3339(start), "to": rfc3339(end)}
-        return {"Start-up": f"{start_up:.1f} s"} | over_http(admin, worst_delay, month)
+        return {"Start-up": f"{start_up:.1f} s"} | over_http(admin, worst_delay, store)
 
 
-def measure(settings: StoreSettings, folder: Path, records: int) -> Figures:
-    now = time.time()
-    start, end = period_around("month", now)
-    database = open_database(settings, read_only=False)
-    seed.site(database.writer, start)
-    figures, stored = {}, 0
-    for total in (records // 10, records):
-        print(f"{settings.kind}: filling to {total:,} records ...", file=sys.stderr)
-        seed.month(database.writer, range(stored, total), start, end)
-        stored = total
-        refresh, write = store_costs(settings, now)
-        figures[f"Budget refresh at {total:,} records"] = f"{refresh * 1000:.0f} ms"
-        figures[f"Storing 256 more at {total:,} records"] = f"{write * 1000:.0f} ms"
-    database.close()
-    os.sync()
-    return dict(sorted(figures.items())) | while_serving(settings, folder, start, end)
-
-
-@contextmanager
-def empty_store(kind: str, folder: Path) -> Iterator[StoreSettings]:
-    if kind == "sqlite":
-        yield StoreSettings(kind="sqlite", path=str(folder / "gateway.db"))
-    else:
-        durable = {"fsync": "on", "full_page_writes": "on", "max_wal_size": "4GB"}
-        with PostgresServer(**durable) as server, server.database() as dsn:
-            yield StoreSettings(kind="postgres", dsn=dsn)
+def measure(full: seed.Seeded, tenth: seed.Seeded) -> Figures:
+    figures = {}
+    for store in tenth, full:
+        print(f"measuring {store.folder} ...", file=sys.stderr)
+        with store.running() as settings:
+            refresh, write = store_costs(settings, now=store.month[1] - 1)
+            figures[f"Budget refresh at {store.records:,} records"] = f"{refresh * 1000:.0f} ms"
+            figures[f"Storing 256 more at {store.records:,} records"] = f"{write * 1000:.0f} ms"
+            if store is full:
+                figures |= while_serving(settings, store)
+    return figures
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--records", type=int, default=10_000_000)
-    parser.add_argument("--store", action="append", choices=["sqlite", "postgres"])
-    options = parser.parse_args()
-    columns = {}
-    for kind in options.store or ["sqlite", "postgres"]:
-        with tempfile.TemporaryDirectory() as folder, empty_store(kind, Path(folder)) as settings:
-            columns[kind] = measure(settings, Path(folder), options.records)
+    options = seed.parse_options(__doc__, folder_required=False)
+    with tempfile.TemporaryDirectory() as temporary:
+        Path(temporary).chmod(0o711)  # under root, PostgreSQL runs as `nobody`
+        stores = seed.seeded(options.folder or Path(temporary), options)
+        os.sync()
+        columns = {full.kind: measure(full, tenth) for full, tenth in stores}
     print("| |", " | ".join(columns), "|\n" + "|---" * (len(columns) + 1) + "|")
-    for row in columns[kind]:
+    for row in next(iter(columns.values())):
         print("|", row, "|", " | ".join(figures[row] for figures in columns.values()), "|")
 
 

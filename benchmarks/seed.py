@@ -1,138 +1,270 @@
-"""Fills a store with a made-up site. The database generates the records, and the store's SQL sums them."""
+"""Fills the stores that `scale` measures with a made-up site and a month of its records.
 
-import hashlib
-import os
-import random
+The database generates every row. All days are alike, so the store's own SQL sums the first, and the
+totals of the others are copies.
+"""
 
-from sqlalchemy import Engine, text
+import argparse
+import math
+import shutil
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import NamedTuple, get_args
 
+from sqlalchemy import URL, Connection, NullPool, Table, create_engine, text
+
+from llmflow.config.settings import StoreSettings
 from llmflow.store import schema, totals
-from llmflow.usage.cost import Prices, Tokens
-from llmflow.usage.record import Record
+from llmflow.store.opening import open_database
+from llmflow.usage.budget import DAY, Period, period_around
+from tests.support.postgres import PostgresServer, execute
 
-ORGS, TEAMS, PROJECTS, USERS, TAGS, MODELS, KEYS = 10, 500, 2000, 20_000, 50, 3, 100_000
-BUDGETS = {"org": ORGS, "team": TEAMS, "project": PROJECTS, "tag": TAGS, "user": 2440, "key": 5000}
-DAYS = 28  # slices of the month, each filled in one transaction
+SIZES = {"org": 10, "team": 500, "project": 2000, "user": 20_000, "tag": 50, "key": 100_000}
+BUDGETS = SIZES | {"user": 2440, "key": 5000}
+MODELS = 3
+KINDS = ("postgres", "sqlite")  # the slower to fill comes first
+
+_PREFIXES = {"org": "o", "team": "t", "project": "p", "user": "u", "tag": "g", "key": "k_"}
+_FIRST = 10**15  # so that key ids have their real length
+_RECKLESS = {"wal_level": "minimal", "max_wal_senders": "0", "autovacuum": "off", "work_mem": "256MB"}
+_DURABLE = {"fsync": "on", "full_page_writes": "on"}
 
 
 def place(k: int) -> dict[str, str]:
-    """Where key number `k` is. `_RECORDS` does the same in SQL."""
-    names = {"org": f"o{k % ORGS}", "team": f"t{k % TEAMS}", "project": f"p{k % PROJECTS}"}
-    return names | {"user": f"u{k % USERS}", "tag": f"g{k % TAGS}", "key": f"k_{10**15 + k}"}
+    """Where key number `k` is."""
+    return {kind: f"{_PREFIXES[kind]}{_offset(kind) + k % size}" for kind, size in SIZES.items()}
 
 
-_RECORDS = """
-{numbers}
-INSERT INTO llmflow_usage (
-  request_id, ts, org, team, project, key_id, owner, model, pool, upstream, tags,
-  prompt_tokens, completion_tokens, cached_tokens, input_price_nano, output_price_nano, cached_price_nano,
-  cost_nano, latency_ms, status, priority, borrowing, stream, estimated)
-SELECT 'llmf-seeded00' || (1000000000000000 + n), {ts},
-  'o' || (k % {ORGS}), 't' || (k % {TEAMS}), 'p' || (k % {PROJECTS}), 'k_' || (1000000000000000 + k),
-  'u' || (k % {USERS}), 'm' || (n % {MODELS}), 'p', 'http://127.0.0.1:8000', {tags},
-  1000, 200, 0, 20000000, 200000000, 0, 60000, 900, 200, 0, false, true, false
-FROM (SELECT n, n * 7919 % {KEYS} AS k, :start + (n - :first) * :step AS micro FROM numbers) AS generated
-"""
-_DIALECTS = {
-    "sqlite": {
-        "numbers": "WITH RECURSIVE numbers(n) AS "
-        "(SELECT :first UNION ALL SELECT n + 1 FROM numbers WHERE n < :last)",
-        "ts": "micro",
-        "tags": f"json_array('g' || (k % {TAGS}))",
-    },
-    "postgresql": {
-        "numbers": "WITH numbers(n) AS (SELECT generate_series(CAST(:first AS bigint), :last))",
-        "ts": "to_timestamp(micro / 1e6)",
-        "tags": f"ARRAY['g' || (k % {TAGS})]",
-    },
-}
+def _offset(kind: str) -> int:
+    return _FIRST if kind == "key" else 0
 
 
-def site(engine: Engine, now: float) -> None:
-    places = [place(k) for k in range(KEYS)]
-    live = {"created_at": now, "disabled": False}
-    key = {
-        "name": "",
-        "rpm": 0,
-        "tpm": 0,
-        "max_inflight": 0,
-        "created_at": now,
-        "revoked": False,
-        "models": (),
-    }
-    amounts = {"model": "", "max_cost": 1e6, "soft_limit": 9e5, "temp_increase": 0, "alert_to": ()}
-    tables = {
-        schema.orgs: [{"name": p["org"], **live} for p in places[:ORGS]],
-        schema.teams: [{"name": p["team"], "org": p["org"], **live} for p in places[:TEAMS]],
-        schema.projects: [{"name": p["project"], "team": p["team"], **live} for p in places[:PROJECTS]],
-        schema.users: [{"name": p["user"], **live} for p in places[:USERS]],
-        schema.keys: [
-            {"id": p["key"], "hash": hashlib.sha256(p["key"].encode()).digest(), "tags": (p["tag"],), **key}
-            | {"team": p["team"], "project": p["project"], "owner": p["user"]}
-            for p in places
-        ],
-        schema.budgets: [
-            {"kind": kind, "name": f"{p['team']}/{p[kind]}" if kind == "project" else p[kind], **amounts}
-            | {"period": ("month", "week", "day")[n % 3]}
-            for kind, count in BUDGETS.items()
-            for n, p in enumerate(places[:count])
-        ],
-    }
-    with engine.begin() as connection:
-        for table, rows in tables.items():
-            connection.execute(table.insert(), rows)
+class _Generator:
+    """Inserts rows whose columns are SQL expressions of the row's number `n`."""
 
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.sqlite = connection.dialect.name == "sqlite"
 
-def month(engine: Engine, numbers: range, start: float, end: float) -> None:
-    """Spreads records evenly over the period, the keys and the models."""
-    dialect = engine.dialect.name
-    sizes = {name: value for name, value in globals().items() if name.isupper()}
-    insert = text(_RECORDS.format(**_DIALECTS[dialect], **sizes))
-    step, size = int((end - start) * 1e6) // len(numbers), -(-len(numbers) // DAYS)
-    for offset in range(0, len(numbers), size):
-        part = numbers[offset : offset + size]
-        with engine.begin() as connection:
-            if dialect == "postgresql":
-                connection.execute(text("SET LOCAL statement_timeout = 0; SET LOCAL work_mem = '256MB'"))
-            else:
-                connection.execute(text("PRAGMA cache_size = -500000"))
-            after = connection.scalar(text("SELECT coalesce(max(id), 0) FROM llmflow_usage"))
-            edges = {
-                "first": part[0],
-                "last": part[-1],
-                "start": int(start * 1e6) + offset * step,
-                "step": step,
-            }
-            connection.execute(insert, edges)
-            for roll_up in totals.roll_ups(dialect):
-                connection.execute(roll_up, {"after": after})
-    if dialect == "postgresql":
-        with engine.begin() as connection:
-            connection.execute(text("SET LOCAL statement_timeout = 0; ANALYZE"))  # as autovacuum would have
+    def run(self, statement: str) -> None:
+        self.connection.execute(text(statement))
 
-
-def batch(now: float) -> list[Record]:
-    """256 records, each of a different key: the most work that a batch can be."""
-    return [
-        Record(
-            request_id="llmf-" + os.urandom(12).hex(),
-            ended_at=now,
-            **{name: p[name] for name in ("org", "team", "project")},
-            key_id=p["key"],
-            owner=p["user"],
-            tags=(p["tag"],),
-            model="m0",
-            pool="p",
-            upstream="http://127.0.0.1:8000",
-            tokens=Tokens(1000, 200),
-            prices=Prices(20_000_000, 200_000_000),
-            cost=60_000,
-            estimated=False,
-            status=200,
-            latency_ms=900,
-            priority=0,
-            borrowing=False,
-            stream=True,
+    def insert(self, table: Table, count: int, **columns: object) -> None:
+        numbers = (
+            f"SELECT 0 UNION ALL SELECT n + 1 FROM numbers WHERE n < {count - 1}"
+            if self.sqlite
+            else f"SELECT generate_series(CAST(0 AS bigint), {count - 1})"
         )
-        for p in map(place, random.sample(range(KEYS), 256))
-    ]
+        self.run(
+            f"WITH RECURSIVE numbers(n) AS ({numbers}) INSERT INTO {table.name} ({', '.join(columns)})"
+            f" SELECT {', '.join(map(str, columns.values()))} FROM numbers"
+        )
+
+    def place(self, k: str) -> dict[str, str]:
+        """As the function of that name."""
+        return {
+            kind: f"'{_PREFIXES[kind]}' || ({_offset(kind)} + {k} % {size})" for kind, size in SIZES.items()
+        }
+
+    def array(self, item: str = "") -> str:
+        return f"json_array({item})" if self.sqlite else f"CAST(ARRAY[{item}] AS text[])"
+
+    def instant(self, seconds: object) -> str:
+        return f"CAST(({seconds}) * 1e6 AS integer)" if self.sqlite else f"to_timestamp({seconds})"
+
+
+def fill(connection: Connection, records: int, start: float) -> None:
+    """Fills an empty store. `records` is rounded up to the same number for each day of the month."""
+    sql = _Generator(connection)
+    days = range(int(start // DAY), int(period_around("month", start)[1] // DAY))
+    if not sql.sqlite:  # what a transaction adds to a table that it has emptied bypasses the log
+        large = schema.usage, schema.period_totals, *schema.DAILY_TOTALS
+        sql.run(f"TRUNCATE {', '.join(table.name for table in large)}")
+    _site(sql, start)
+    for day in days:
+        _records(sql, day, math.ceil(records / len(days)))
+        if day == days[0]:
+            for roll_up in totals.roll_ups(connection.dialect.name):
+                connection.execute(roll_up, {"after": 0})
+    for table in schema.DAILY_TOTALS:
+        _repeat_daily_totals(sql, table, days)
+    _repeat_period_totals(sql, days)
+
+
+def _site(sql: _Generator, start: float) -> None:
+    at, created = sql.place("n"), sql.instant(start)
+    live = {"created_at": created, "disabled": "false"}
+    sql.insert(schema.orgs, SIZES["org"], name=at["org"], **live)
+    sql.insert(schema.teams, SIZES["team"], name=at["team"], org=at["org"], **live)
+    sql.insert(schema.projects, SIZES["project"], name=at["project"], team=at["team"], **live)
+    sql.insert(schema.users, SIZES["user"], name=at["user"], **live)
+    sql.insert(
+        schema.bindings, SIZES["user"], username=at["user"], role="'member'", org="''", team=at["team"]
+    )
+    sql.insert(
+        schema.keys,
+        SIZES["key"],
+        id=at["key"],
+        hash="randomblob(32)" if sql.sqlite else "sha256(int8send(n))",
+        team=at["team"],
+        project=at["project"],
+        owner=at["user"],
+        name="''",
+        tags=sql.array(at["tag"]),
+        models=sql.array(),
+        created_at=created,
+        revoked="false",
+        **dict.fromkeys(("rpm", "tpm", "max_inflight"), 0),
+    )
+    for kind, count in BUDGETS.items():
+        sql.insert(
+            schema.budgets,
+            count,
+            kind=f"'{kind}'",
+            name=f"{at['team']} || '/' || {at[kind]}" if kind == "project" else at[kind],
+            model="''",
+            period="CASE n % 3 WHEN 0 THEN 'month' WHEN 1 THEN 'week' ELSE 'day' END",
+            max_cost=1e6,
+            soft_limit=9e5,
+            temp_increase=0,
+            alert_to=sql.array(),
+        )
+
+
+def _records(sql: _Generator, day: int, count: int) -> None:
+    at = sql.place("n * 7919")  # a prime, so that it visits every key before any comes again
+    sql.insert(
+        schema.usage,
+        count,
+        request_id=f"'llmf-seeded00' || ({_FIRST + day * count} + n)",
+        ts=sql.instant(f"{day * DAY} + n * CAST({DAY / count} AS double precision)"),
+        **{name: at[name] for name in ("org", "team", "project")},
+        key_id=at["key"],
+        owner=at["user"],
+        tags=sql.array(at["tag"]),
+        model=f"'m' || (n % {MODELS})",
+        pool="'p'",
+        upstream="'http://127.0.0.1:8000'",
+        prompt_tokens=1000, completion_tokens=200, cached_tokens=0, cost_nano=60_000,
+        input_price_nano=20_000_000, output_price_nano=200_000_000, cached_price_nano=0,
+        latency_ms=900, status=200, priority=0,
+        borrowing="false", stream="true", estimated="false",
+    )
+
+
+def _repeat_daily_totals(sql: _Generator, table: Table, days: range) -> None:
+    with _template(sql, table, [column.name for column in table.c if column.name != "day"]) as add:
+        for day in days[1:]:
+            sql.run(add.format(names="day", values=day))
+
+
+def _repeat_period_totals(sql: _Generator, days: range) -> None:
+    table = schema.period_totals
+    sql.run(f"DELETE FROM {table.name} WHERE period != 'day'")
+    with _template(sql, table, ["kind", "name", "model"], "cost_nano") as add:
+        sql.run(f"DELETE FROM {table.name}" if sql.sqlite else f"TRUNCATE {table.name}")
+        for period in sorted(get_args(Period)):
+            lengths = Counter(int(period_around(period, day * DAY)[0] // DAY) for day in days)
+            for first_day, length in lengths.items():
+                values = f"'{period}', {first_day}, cost_nano * {length}"
+                sql.run(add.format(names="period, first_day, cost_nano", values=values))
+
+
+@contextmanager
+def _template(sql: _Generator, table: Table, kept: list[str], *others: str) -> Iterator[str]:
+    """A statement that adds the present rows again, in the order of the table's key, which is quickest."""
+    names, order = ", ".join(kept), ", ".join(column.name for column in table.primary_key)
+    sql.run(
+        f"CREATE TEMP TABLE one AS SELECT {', '.join([names, *others])} FROM {table.name} ORDER BY {order}"
+    )
+    yield f"INSERT INTO {table.name} ({{names}}, {names}) SELECT {{values}}, {names} FROM one"
+    sql.run("DROP TABLE one")
+
+
+class Seeded(NamedTuple):
+    """One store, in a folder of its own under `root`."""
+
+    root: Path
+    kind: str
+    records: int
+
+    @property
+    def folder(self) -> Path:
+        return self.root / f"llmflow-{self.kind}-{self.records}"
+
+    @property
+    def month(self) -> tuple[float, float]:
+        return period_around("month", float((self.folder / "month").read_text()))
+
+    @contextmanager
+    def running(self, server_settings: dict[str, str] = _DURABLE) -> Iterator[StoreSettings]:
+        if self.kind == "sqlite":
+            yield StoreSettings(kind="sqlite", path=str(self.folder / "gateway.db"))
+        else:
+            with PostgresServer(kept=self.folder / "data", **server_settings) as server:
+                yield StoreSettings(kind="postgres", dsn=server.dsn("kept"))
+
+    def ensure(self) -> None:
+        """The file `month` is written last, so a store that was left half filled is begun again."""
+        if (self.folder / "month").exists():
+            return
+        began, start = time.monotonic(), period_around("month", time.time())[0]
+        print(f"filling {self.folder} ...", file=sys.stderr)
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self.folder.mkdir(parents=True)
+        with self.running(_RECKLESS) as settings:
+            (_fill_sqlite if self.kind == "sqlite" else _fill_postgres)(settings, self.records, start)
+        (self.folder / "month").write_text(str(start))
+        print(f"filled {self.folder} in {time.monotonic() - began:.0f} s", file=sys.stderr)
+
+
+def _fill_sqlite(settings: StoreSettings, records: int, start: float) -> None:
+    open_database(settings, read_only=False).close()
+    with create_engine(
+        URL.create("sqlite", database=settings.path), poolclass=NullPool
+    ).begin() as connection:
+        for pragma in (
+            "journal_mode = OFF",
+            "synchronous = OFF",
+            "temp_store = MEMORY",
+            "cache_size = -200000",
+        ):
+            connection.exec_driver_sql(f"PRAGMA {pragma}")
+        fill(connection, records, start)
+
+
+def _fill_postgres(settings: StoreSettings, records: int, start: float) -> None:
+    with closing(open_database(settings, read_only=False)) as database, database.in_bulk() as connection:
+        fill(connection, records, start)
+    execute(settings.dsn, f"VACUUM ANALYZE {', '.join(schema.metadata.tables)}")  # as autovacuum would have
+
+
+def parse_options(description: str | None, *, folder_required: bool) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--folder", type=Path, required=folder_required, help="keep the stores here")
+    parser.add_argument("--records", type=int, default=10_000_000)
+    parser.add_argument("--store", action="append", choices=KINDS, help="only this kind")
+    options = parser.parse_args()
+    if options.records < 10:
+        parser.error("--records must be at least 10")
+    return options
+
+
+def seeded(root: Path, options: argparse.Namespace) -> list[tuple[Seeded, Seeded]]:
+    """For each kind, a store of the full size and one of a tenth. Fills those that `root` lacks."""
+    root, kinds = root.absolute(), dict.fromkeys(options.store or KINDS)
+    full = [Seeded(root, kind, options.records) for kind in kinds]
+    tenths = [Seeded(root, kind, options.records // 10) for kind in kinds]
+    with ProcessPoolExecutor(2) as pool:
+        list(pool.map(Seeded.ensure, full + tenths))
+    return list(zip(full, tenths, strict=True))
+
+
+if __name__ == "__main__":
+    given = parse_options(__doc__, folder_required=True)
+    seeded(given.folder, given)

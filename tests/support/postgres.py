@@ -54,7 +54,9 @@ def execute(dsn, statement, parameters=None):
 
 
 class PostgresServer:
-    def __init__(self, **settings):
+    def __init__(self, kept=None, **settings):
+        """`kept` is a data folder that outlives the server, with a database of that name."""
+        self._kept = kept
         self._settings = SETTINGS | settings
         self._serial = itertools.count()
         self._process = None
@@ -64,17 +66,25 @@ class PostgresServer:
         self._binaries = binaries()
         self.folder = Path(tempfile.mkdtemp(prefix="llmflow-pg-"))  # short, as a socket's path must be
         self._options = {"cwd": self.folder}
+        self._data = self._kept or self.folder / "data"
         try:
-            self._initialise()
+            is_new = not self._data.exists()
+            self._data.mkdir(mode=0o700, exist_ok=True)
+            self._give_up_root()
+            if is_new:
+                self._initialise()
             self.start()
-            self.as_superuser(f"CREATE ROLE {USER} LOGIN PASSWORD '{PASSWORD}'")
+            if is_new:
+                self.as_superuser(f"CREATE ROLE {USER} LOGIN PASSWORD '{PASSWORD}'")
+            if is_new and self._kept:
+                self.as_superuser(f"CREATE DATABASE kept OWNER {USER}")
         except BaseException:
             self.__exit__()
             raise
         return self
 
     def __exit__(self, *_):
-        self.stop(signal.SIGQUIT)
+        self.stop(signal.SIGINT if self._kept else signal.SIGQUIT)
         shutil.rmtree(self.folder)
 
     def dsn(self, name):
@@ -96,7 +106,7 @@ class PostgresServer:
         flags = [f"--{name}={value}" for name, value in self._settings.items()]
         with log.open("a") as output:
             self._process = subprocess.Popen(
-                [self._binaries / "postgres", "-D", "data", "-k", self.folder, *flags],
+                [self._binaries / "postgres", "-D", self._data, "-k", self.folder, *flags],
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
@@ -139,14 +149,17 @@ class PostgresServer:
                 if int(stat.read_text().rpartition(")")[2].split()[1]) == self._process.pid:
                     yield int(stat.parent.name)
 
-    def _initialise(self):
+    def _give_up_root(self):
         if os.geteuid() == 0:  # it refuses to run as root
             nobody = pwd.getpwnam("nobody")
-            os.chown(self.folder, nobody.pw_uid, nobody.pw_gid)
+            for folder in self.folder, self._data:
+                os.chown(folder, nobody.pw_uid, nobody.pw_gid)
             self._options |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+
+    def _initialise(self):
         initdb = [
             self._binaries / "initdb",
-            "data",
+            self._data,
             "--no-sync",
             "-U",
             "postgres",
@@ -158,7 +171,7 @@ class PostgresServer:
             initdb += ["--locale-provider=icu", "--icu-locale=en-US"]
         done = subprocess.run(initdb, capture_output=True, text=True, timeout=60, **self._options)
         assert done.returncode == 0, done.stderr
-        (self.folder / "data/pg_hba.conf").write_text("local all postgres trust\nlocal all all md5\n")
+        (self._data / "pg_hba.conf").write_text("local all postgres trust\nlocal all all md5\n")
 
     def _create(self, template):
         name = f"test_{next(self._serial)}"

@@ -1,0 +1,31 @@
+"""The scale benchmark copies totals instead of summing them. They must be what the store would have."""
+
+from sqlalchemy import func, select
+
+from benchmarks import seed
+from llmflow.store import schema, totals
+from llmflow.store.opening import open_database
+from tests.store.samples import OCTOBER_1
+
+SUMS = (*schema.DAILY_TOTALS, schema.period_totals)
+
+
+def test_the_seeded_totals_are_those_of_the_seeded_records(store_settings, monkeypatch):
+    sizes = {"org": 2, "team": 4, "project": 4, "user": 4, "tag": 2, "key": 8}
+    for name in "SIZES", "BUDGETS":
+        monkeypatch.setattr(seed, name, sizes)
+    database = open_database(store_settings, read_only=False)
+
+    with database.writer.begin() as connection:
+        seed.fill(connection, 1000, OCTOBER_1)
+        records = connection.scalar(select(func.count()).select_from(schema.usage))
+        seeded = [set(connection.execute(select(table))) for table in SUMS]
+        for table in SUMS:
+            connection.execute(table.delete())
+        for roll_up in totals.roll_ups(connection.dialect.name):
+            connection.execute(roll_up, {"after": 0})
+        summed = [set(connection.execute(select(table))) for table in SUMS]
+    database.close()
+
+    assert records == 31 * 33
+    assert seeded == summed

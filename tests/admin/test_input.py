@@ -5,6 +5,7 @@ import json
 import os
 import sys
 
+from llmflow.admin.routes import ROUTES
 from tests.admin.client import OCTOBER, start_admin
 from tests.support.gateway import MASTER_KEY, bearer
 
@@ -122,9 +123,9 @@ async def test_a_body_of_64_kib_is_read_under_any_content_type_and_in_any_case(a
 
 
 async def test_schemathesis_finds_no_server_error_and_no_answer_that_the_document_denies(
-    start_gateway, upstream, tmp_path
+    start_gateway, upstream, store_settings, tmp_path
 ):
-    admin = await start_admin(start_gateway, upstream, auth_failures_per_minute=0)
+    admin = await start_admin(start_gateway, upstream, store=store_settings, auth_failures_per_minute=0)
     await admin.user("u", "member a")
     await admin("POST /teams/a/projects", {"name": "p"})
     await admin.budget("team", "a", soft_limit=1, alert_to=["ops@example.org"])
@@ -151,4 +152,4 @@ async def test_schemathesis_finds_no_server_error_and_no_answer_that_the_documen
             run.kill()
 
     assert run.returncode == 0, output
-    assert "Tested: 36" in output, output
+    assert f"Tested: {len(ROUTES)}" in output, output

@@ -1,5 +1,7 @@
 """Spend, the fair-share state, the audit trail and long listings."""
 
+from llmflow.admin import service
+from llmflow.admin.routes import ROUTES
 from llmflow.admin.service import MAX_ROWS_IN_PROCESS
 from llmflow.store import keys
 from llmflow.tenancy.keys import Key
@@ -102,3 +104,18 @@ async def test_a_long_listing_is_made_in_the_child_process_with_the_same_filter(
     assert await admin.column("/keys", "id", by=token) == ids[::2]
     assert await admin.column("/keys?limit=900&offset=7", "id") == ids[7:907]
     assert len(calls) == 2
+
+
+async def test_every_listing_of_the_store_is_the_same_from_the_child_process(admin, monkeypatch):
+    await admin.user("u")
+    await admin("POST /teams/a/projects", {"name": "p"})
+    await admin.key()
+    paged = [route.path for route in ROUTES if route.paged and route.path != "/budgets"]  # it is in memory
+    requests = ["GET " + path.format(user="u", team="a") for path in paged]
+    in_process = [await admin(request) for request in requests]
+    monkeypatch.setattr(service, "MAX_ROWS_IN_PROCESS", 0)
+    run, calls = admin.store.child.run, []
+    admin.store.child.run = lambda *call: (calls.append(call), run(*call))[1]
+
+    assert [await admin(request) for request in requests] == in_process
+    assert len(calls) == len(requests)

@@ -118,3 +118,20 @@ async def test_a_hidden_model_is_like_an_unknown_one(admin):
     widened = await admin("PUT /teams/a/models", {"models": []})
     assert widened == {"team": "a", "models": [], "effective": ["m", "org/n"]}
     assert await admin.chat(key) == 200
+
+
+async def test_another_gateway_stops_a_busy_key_within_the_life_of_its_cache(
+    admin, start_gateway, upstream, store_settings, clock
+):
+    other = await start_admin(start_gateway, upstream, store=store_settings, key_cache_ttl=3)
+    await admin("POST /teams/a/projects", {"name": "p"})
+    keys = [await admin.key(), await admin.key(project="p"), await admin.key("a2"), await admin.key("b")]
+    assert [await other.chat(key) for key in keys] == [200] * 4
+
+    for path in f"/keys/{keys[0]['id']}", "/teams/a/projects/p", "/teams/a2", "/orgs/B":
+        await admin("DELETE " + path)
+
+    for _ in range(3):
+        clock.advance(1)
+        statuses = [await other.chat(key) for key in keys]
+    assert statuses == [401] * 4

@@ -73,14 +73,30 @@ async def test_a_budget_on_any_scope_refuses_once_spent_and_binds_nobody_else(ga
     assert requests_counted(gateway) == 2
 
 
-async def test_a_budget_for_one_model_leaves_the_others(gateway, key):
-    await put(gateway, model="m")
+async def test_each_tag_of_the_key_and_of_the_header_is_checked_and_charged(gateway):
+    both, own = await gateway.new_key(tags=["x", "y"]), await gateway.new_key(tags=["y"])
+    plain, header = await gateway.new_key(), {"X-Tags": "grant"}
+    for tag in "y", "grant":
+        await put(gateway, "tag", tag)
+
+    assert await statuses(gateway, both, 1, headers=header) == [200]
+
+    assert "(tag y)" in (await gateway.chat(own)).text
+    assert "(tag grant)" in (await gateway.chat(plain, header)).text
+    assert await statuses(gateway, plain, 1) == [200]
+
+
+@pytest.mark.parametrize("kind", ["team", "key"])
+async def test_a_budget_for_one_model_leaves_the_others(gateway, kind):
+    created = (await gateway.admin("POST", "/keys", {"team": "a"})).json()
+    key, name = created["key"], created["id" if kind == "key" else "team"]
+    await put(gateway, kind, name, model="m")
 
     assert await statuses(gateway, key, 2, model="other") == [200, 200]
     await gateway.gateway.recorder.flush()
     await gateway.gateway.budgets.refresh()
     assert await statuses(gateway, key, 2) == [200, 429]
-    assert "(team a, model m)" in (await gateway.chat(key)).text
+    assert f"({kind} {name}, model m)" in (await gateway.chat(key)).text
     assert await statuses(gateway, key, 1, model="other") == [200]
 
 

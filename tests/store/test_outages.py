@@ -12,6 +12,7 @@ from llmflow.store.errors import StoreUnavailable
 from llmflow.store.postgres import session
 from llmflow.store.schema import orgs
 from llmflow.store.store import Store
+from tests.admin.client import OCTOBER, AdminClient
 from tests.store.samples import WEEK, record
 from tests.support import gateway
 from tests.support.clock import until
@@ -25,11 +26,11 @@ def server():
 
 
 @pytest.fixture
-def store_settings(server, monkeypatch):
+def store_settings(server, monkeypatch, after_gateways):
     monkeypatch.setattr(session, "CANCEL_WAIT", 0.05)
-    with server.database(migrated=True) as dsn:
-        yield StoreSettings(kind="postgres", dsn=dsn + " connect_timeout=2")
-        server.thaw()
+    dsn = after_gateways.enter_context(server.database(migrated=True))
+    yield StoreSettings(kind="postgres", dsn=dsn + " connect_timeout=2")
+    server.thaw()
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGQUIT], ids=["stopped", "crashed"])
@@ -38,22 +39,47 @@ async def test_a_gateway_rides_out_an_outage(server, store_settings, start_gatew
     running = await start_gateway(site)
     cached, uncached = await running.new_key(), await running.new_key()
     assert (await running.chat(cached)).status_code == 200
+    token = await AdminClient(running).user("u", "proxy_viewer")
 
     server.stop(how)
     try:
         assert (await running.chat(cached)).status_code == 200
         for _ in range(4):
-            refused = await running.chat(uncached)
-            assert (refused.status_code, "Retry-After" in refused.headers) == (503, True)
-        assert (await running.admin("GET", "/keys")).status_code == 503
+            for refused in await running.chat(uncached), await running.admin("GET", "/whoami", secret=token):
+                assert (refused.status_code, "Retry-After" in refused.headers) == (503, True)
+        for path in "/keys", f"/spend?{OCTOBER}":
+            assert (await running.admin("GET", path)).status_code == 503
+        assert (await running.admin("GET", "/fairshare")).status_code == 200
     finally:
         server.start()
 
     assert (await running.chat(uncached)).status_code == 200
-    assert len((await running.admin("GET", "/keys")).json()) == 2
+    assert len((await running.admin("GET", "/keys", secret=token)).json()) == 2
     await until(lambda: clock.advance(0.1) or not running.gateway.recorder.queue_length)
     assert execute(store_settings.dsn, "SELECT count(*) FROM llmflow_usage") == [(3,)]
     await running.stop()
+
+
+async def test_budgets_fail_closed_until_the_server_is_back(
+    server, store_settings, start_gateway, upstream, clock
+):
+    site = gateway.settings(gateway.model(upstream.url), store=store_settings, budget_refresh=0.1)
+    running = await start_gateway(site)
+    key, budgets = await running.new_key(), running.gateway.budgets
+
+    async def statuses():
+        return (await running.chat(key)).status_code, (await running.http.get("/healthz")).status_code
+
+    assert await statuses() == (200, 200)
+    server.stop()
+    try:
+        await until(lambda: clock.advance(0.01) or not budgets.accepting)
+        assert await statuses() == (503, 503)
+    finally:
+        server.start()
+
+    await until(lambda: clock.advance(0.001) or budgets.accepting)
+    assert await statuses() == (200, 200)
 
 
 async def test_no_call_fails_after_a_restart_between_calls(server, store):

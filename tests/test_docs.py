@@ -5,7 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from llmflow.admin.routes import ROUTES
 from llmflow.dialects.openai import REMOVED_FIELDS
+from llmflow.tenancy.permissions import Action, reach
+from llmflow.tenancy.roles import HELD_ON, Binding, Caller
+from llmflow.tenancy.visibility import Place
 
 ROOT = Path(__file__).parents[1]
 
@@ -16,6 +20,27 @@ def test_the_removed_fields():
     table = page.split("These fields are removed:")[1].split("\n\n")[1]
 
     assert dict(re.findall(r"^\| `(\w+)` \| (.+) \|$", table, re.MULTILINE)) == REMOVED_FIELDS
+
+
+def test_the_roles_table():
+    def cell(role, action):
+        binding = Binding("u", role, **dict.fromkeys(HELD_ON[role][:1], "here"))
+        places = reach(Caller("u", (binding,)), action)
+        return "yes" if places.covers(Place("here", "here")) else "own" if places.owner else ""
+
+    table = (ROOT / "docs/admin-api.md").read_text().split("| May |")[1].split("\n\n")[0]
+    head, _, *rows = [
+        [text.strip(" `") for text in line.split("|")[1:-1]] for line in f"|{table}".split("\n")
+    ]
+
+    assert head == [*HELD_ON]
+    assert rows == [[action.value, *(cell(role, action) for role in HELD_ON)] for action in Action]
+
+
+def test_the_admin_routes():
+    rows = re.findall(r"^\| `([A-Z]+ /[^`?]*)", (ROOT / "docs/admin-api.md").read_text(), re.MULTILINE)
+
+    assert sorted(rows) == sorted(f"{route.method} {route.path}" for route in ROUTES)
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name)

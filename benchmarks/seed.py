@@ -150,10 +150,19 @@ def _records(sql: _Generator, day: int, count: int) -> None:
         model=f"'m' || (n % {MODELS})",
         pool="'p'",
         upstream="'http://127.0.0.1:8000'",
-        prompt_tokens=1000, completion_tokens=200, cached_tokens=0, cost_nano=60_000,
-        input_price_nano=20_000_000, output_price_nano=200_000_000, cached_price_nano=0,
-        latency_ms=900, status=200, priority=0,
-        borrowing="false", stream="true", estimated="false",
+        prompt_tokens=1000,
+        completion_tokens=200,
+        cached_tokens=0,
+        cost_nano=60_000,
+        input_price_nano=20_000_000,
+        output_price_nano=200_000_000,
+        cached_price_nano=0,
+        latency_ms=900,
+        status=200,
+        priority=0,
+        borrowing="false",
+        stream="true",
+        estimated="false",
     )
 
 

@@ -28,7 +28,8 @@ org "institute" {
   team "genomics" {}
 }
 
-# The requests that the four nodes run at once without preempting any; measure it on yours.
+# The requests that the four nodes run at once without preempting any.
+# `llmflow-gateway calibrate -c gateway.hcl --gpus 8` measures it, and the costs below.
 # Of these 256 seats, the university has 208 and the institute 48.
 pool "cluster" {
   capacity = 4 * 64

@@ -4,6 +4,7 @@ import sys
 
 import click
 
+from llmflow.cli.calibrate import calibrate
 from llmflow.cli.check_config import check_config
 from llmflow.cli.demo import demo
 from llmflow.cli.export import export
@@ -15,7 +16,7 @@ from llmflow.errors import OperatorError
 
 
 @click.group(
-    commands=[check_config, demo, export, reconcile, serve, store, version],
+    commands=[calibrate, check_config, demo, export, reconcile, serve, store, version],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 def cli() -> None:

@@ -1,0 +1,128 @@
+"""What to load, and with what: the configuration and the command's options, checked against each other."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from llmflow.config.diagnostics import did_you_mean, quoted
+from llmflow.config.settings import Settings, UpstreamSettings
+from llmflow.errors import OperatorError
+
+PRIORITY = 1_000_000  # far behind any borrower of the gateway's
+PROMPT_TOKENS = 1024
+EMBEDDING_PROMPT_TOKENS = 256  # a passage, and the whole context of the smallest models
+MAX_GPUS = 10_000
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The tokens of one request. An embedding has no output."""
+
+    prompt: int
+    output: int
+
+    def __str__(self) -> str:
+        if self.output:
+            return f"{self.prompt} prompt and {self.output} output tokens"
+        return f"{self.prompt} tokens to embed"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    prompt_tokens: int | None  # None for the default of each kind of engine
+    output_tokens: int
+    max_concurrency: int
+    max_seconds: float
+    allow_busy: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """One engine, however many models name it. It is loaded as the first of them."""
+
+    upstream: UpstreamSettings
+    served_name: str
+    models: list[str] = field(default_factory=list)
+    names: set[str] = field(default_factory=set)  # its labels under those models, and its URL
+    other_pools: set[str] = field(default_factory=set)
+    gpus: float | None = None
+
+    @property
+    def url(self) -> str:
+        return self.upstream.base_url
+
+    def most(self, options: Options) -> int:
+        """The sequences that it may be sent at once."""
+        return min(options.max_concurrency, self.upstream.max_inflight or options.max_concurrency)
+
+
+def choose_pool(settings: Settings, name: str | None) -> str:
+    listed = ", ".join(settings.pools)
+    if name is None and len(settings.pools) > 1:
+        raise OperatorError(f"the configuration has several pools; choose one with --pool: {listed}")
+    if name is not None and name not in settings.pools:
+        hint = did_you_mean(name, settings.pools) or f"; the pools are {listed}"
+        raise OperatorError(f"no pool is named {quoted(name)}{hint}")
+    return name or next(iter(settings.pools))
+
+
+def find_targets(settings: Settings, pool: str, gpus: Sequence[str]) -> list[Target]:
+    """`gpus` are the values of `--gpus`."""
+    by_url: dict[str, Target] = {}
+    for model in sorted(settings.models.values(), key=lambda model: model.pool != pool):
+        for upstream in model.upstreams:
+            url = upstream.base_url
+            if model.pool == pool:
+                target = by_url.setdefault(url, Target(upstream=upstream, served_name=model.upstream_model))
+                target.names.update((upstream.name, url))
+                if model.name not in target.models:
+                    target.models.append(model.name)
+            elif url in by_url:
+                by_url[url].other_pools.add(model.pool)
+    if not by_url:
+        raise OperatorError(f'no model is in pool "{pool}", so it has no engine to measure')
+    return _with_gpus(list(by_url.values()), gpus) if gpus else list(by_url.values())
+
+
+def _with_gpus(targets: list[Target], values: Sequence[str]) -> list[Target]:
+    counts = dict(map(_read_gpus, values))
+    default = counts.pop("", None)
+    known = {name for target in targets for name in target.names}
+    if unknown := next((name for name in counts if name not in known), None):
+        hint = did_you_mean(unknown, known)
+        raise OperatorError(f"--gpus: the pool has no upstream named {quoted(unknown)}{hint}")
+    counted = []
+    for target in targets:
+        own = {count for name, count in counts.items() if name in target.names}
+        if len(own) > 1:
+            raise OperatorError(f"--gpus: {target.url} is given two different counts, under two names")
+        if not own and default is None:
+            raise OperatorError(f"--gpus: {target.url} has no count; add --gpus {target.upstream.name}=N")
+        counted.append(replace(target, gpus=own.pop() if own else default))
+    return counted
+
+
+def _read_gpus(value: str) -> tuple[str, float]:
+    name, _, number = value.rpartition("=")
+    try:
+        count = float(number)
+    except ValueError:
+        count = math.nan
+    if not 0 < count <= MAX_GPUS:
+        raise OperatorError(
+            f"--gpus takes N or UPSTREAM=N, with N above 0 and at most {MAX_GPUS}, not {quoted(value)}"
+        )
+    return name.rstrip("/"), count
+
+
+def choose_shape(target: Target, options: Options, *, generates: bool, context: int) -> Shape:
+    if generates:
+        shape = Shape(options.prompt_tokens or PROMPT_TOKENS, options.output_tokens)
+    else:
+        shape = Shape(options.prompt_tokens or min(EMBEDDING_PROMPT_TOKENS, context), 0)
+    if shape.prompt + shape.output > context:  # vLLM would shorten the output without a word
+        flags = "--prompt-tokens or --output-tokens" if generates else "--prompt-tokens"
+        raise OperatorError(
+            f"{target.url} has a context of {context} tokens, too short for {shape}; lower {flags}"
+        )
+    return shape

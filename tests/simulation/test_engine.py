@@ -173,6 +173,16 @@ def test_abort_during_a_step_gives_no_token_and_frees_the_slot():
     assert engine.counters.prompt_tokens == 5
 
 
+def test_sequences_that_leave_a_long_line_are_gone_and_can_come_back():
+    engine = make_engine(slots=1)
+    sequences = [add(engine, 1, 1) for _ in range(9)]
+    for index in (3, 0, 5, 1, 7, 8, 8):
+        engine.abort(sequences[index])
+        if index == 5:
+            engine.add(sequences[3])
+    assert engine.waiting == drain(engine) == [sequences[index] for index in (2, 4, 6, 3)]
+
+
 def test_sequences_with_one_prompt_share_its_blocks():
     engine = make_engine()
     first, second = add(engine, "abcdefghi", 5), add(engine, "abcdefghi", 5)

@@ -5,12 +5,15 @@ prompts. A prompt that does not finish takes all that is left, so at most one is
 
 Priority orders the waiting line and picks the victim when the KV cache runs out. It does nothing else:
 a waiting sequence never displaces a running one, unless the engine has our plug-in.
+
+An hour is 144,000 steps, so a step touches only the sequences that start, end or need a block in it. The
+others grow with the engine's count of steps.
 """
 
 import heapq
 import itertools
 from bisect import bisect_left
-from collections import abc
+from collections import abc, defaultdict
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
@@ -23,6 +26,14 @@ LAST_OWNER = 1
 FIRST_BORROWER = 10
 
 
+@dataclass(slots=True)
+class _StepCount:
+    value: int = 0
+
+
+_STOPPED = _StepCount()
+
+
 class Sequence:
     """One prompt and what is generated from it. An embedding has no output tokens."""
 
@@ -31,17 +42,19 @@ class Sequence:
         "cached_tokens",
         "final_length",
         "holding",
-        "length",
+        "offset",
         "preemptions",
         "priority",
         "prompt_tokens",
         "rank",
+        "steps",
     )
 
     def __init__(
         self, prompt_tokens: int, output_tokens: int, priority: int = 0, block_names: abc.Sequence[int] = ()
     ) -> None:
-        self.prompt_tokens = self.length = prompt_tokens
+        self.prompt_tokens = self.offset = prompt_tokens
+        self.steps = _STOPPED  # the engine's, while it decodes
         self.final_length = prompt_tokens + output_tokens
         self.priority = priority
         self.cached_tokens = 0
@@ -49,6 +62,15 @@ class Sequence:
         self.holding = Holding(block_names)
         self.backlog = 0  # tokens to compute before it can decode
         self.rank = (priority, 0)  # the engine adds the order of arrival
+
+    @property
+    def length(self) -> int:
+        return self.offset + self.steps.value
+
+    def follow(self, steps: _StepCount) -> None:
+        """From now on, gain a token with each of these steps."""
+        self.offset = self.length - steps.value
+        self.steps = steps
 
     @property
     def generated(self) -> int:
@@ -77,6 +99,29 @@ class Counters:
     preemptions: int = 0
 
 
+class _Line:
+    """The waiting sequences by rank. One that leaves stays in the heap until it surfaces or is swept."""
+
+    def __init__(self) -> None:
+        self.ranks: dict[Sequence, tuple[int, int]] = {}
+        self._heap: list[tuple[tuple[int, int], Sequence]] = []
+
+    @property
+    def head(self) -> Sequence:
+        return self._heap[0][1]
+
+    def add(self, sequence: Sequence) -> None:
+        self.ranks[sequence] = sequence.rank
+        heapq.heappush(self._heap, (sequence.rank, sequence))
+
+    def discard(self, sequence: Sequence) -> None:
+        self.ranks.pop(sequence, None)
+        if len(self._heap) > 2 * len(self.ranks):
+            self._heap = sorted((rank, each) for each, rank in self.ranks.items())
+        while self._heap and self.ranks.get(self.head) != self._heap[0][0]:
+            heapq.heappop(self._heap)
+
+
 class Engine:
     def __init__(self, settings: EngineSettings) -> None:
         self.settings = settings
@@ -85,15 +130,19 @@ class Engine:
         self.gauges = Gauges()
         self._cache = KvCache(settings.kv_blocks, settings.block_size)
         self._arrivals = itertools.count()
-        self._waiting: list[tuple[tuple[int, int], Sequence]] = []
+        self._steps = _StepCount()
+        self._line = _Line()
         self._prefilling: Sequence | None = None
         self._decoding: dict[Sequence, None] = {}  # an ordered set
+        # The same sequences, by the count of steps at which they end, and need a block (modulo its size).
+        self._ending: defaultdict[int, dict[Sequence, None]] = defaultdict(dict)
+        self._growing: list[dict[Sequence, Holding]] = [{} for _ in range(settings.block_size)]
         self._starting: list[Sequence] = []
         self._left_waiting = 0
 
     @property
     def busy(self) -> bool:
-        return bool(self._decoding or self._prefilling or self._waiting)
+        return bool(self._decoding or self._prefilling or self._line.ranks)
 
     @property
     def running(self) -> list[Sequence]:
@@ -102,46 +151,47 @@ class Engine:
     @property
     def waiting(self) -> list[Sequence]:
         """In the order of admission."""
-        return [sequence for _, sequence in sorted(self._waiting)]
+        return sorted(self._line.ranks, key=attrgetter("rank"))
 
     def add(self, sequence: Sequence) -> None:
         if not 0 < sequence.prompt_tokens <= sequence.final_length <= self.settings.max_model_len:
             raise ValueError(f"a sequence needs a prompt, and at most {self.settings.max_model_len} tokens")
         priority = sequence.priority if self.settings.policy == "priority" else 0
         sequence.rank = (priority, next(self._arrivals))
-        heapq.heappush(self._waiting, (sequence.rank, sequence))
+        self._line.add(sequence)
 
     def abort(self, sequence: Sequence) -> None:
         """Drop a sequence wherever it is, even during a step. One that has finished is left alone."""
         if self._runs(sequence):
             self._stop(sequence)
-        elif (entry := (sequence.rank, sequence)) in self._waiting:
-            self._waiting.remove(entry)
-            heapq.heapify(self._waiting)
+        else:
+            self._line.discard(sequence)
 
     def preempt(self, sequence: Sequence) -> None:
         """Send a running sequence back to wait. It keeps its output, and recomputes what gets evicted."""
         self._stop(sequence)
         sequence.preemptions += 1
         self.counters.preemptions += 1
-        heapq.heappush(self._waiting, (sequence.rank, sequence))
+        self._line.add(sequence)
 
     def begin_step(self) -> float:
         """Decide what the step computes, and return the seconds that it takes."""
         preemptions = self.counters.preemptions
-        for sequence in [each for each in self._decoding if each.length > each.holding.room]:
-            self._make_room(sequence, sequence.length)
+        growing = self._growing[self._steps.value % self.settings.block_size]
+        if not self._cache.add_block_to_each(growing.values()):
+            for sequence in list(growing):
+                self._make_room(sequence, sequence.length)
         budget = self.settings.step_tokens - len(self._decoding)
         if self._prefilling:
             budget -= self._prefill(self._prefilling, budget)
         if self.counters.preemptions == preemptions:  # a step that ran short of blocks admits nothing
-            while budget and self._waiting:
+            while budget and self._line.ranks:
                 if self.settings.plugin_active:
                     self._displace_borrowers()
                 if not (admitted := self._admit()):
                     break
                 budget -= self._prefill(admitted, budget)
-        self._left_waiting = len(self._waiting)
+        self._left_waiting = len(self._line.ranks)
         return self.settings.step_seconds + self.settings.token_seconds * (self.settings.step_tokens - budget)
 
     def end_step(self) -> Step:
@@ -156,19 +206,18 @@ class Engine:
             self.counters.cached_tokens += sequence.cached_tokens
 
         self.counters.generation_tokens += len(self._decoding)
-        for sequence in list(self._decoding):
-            sequence.length += 1
-            if sequence.length == sequence.final_length:
-                self._stop(sequence)
-                finished.append(sequence)
+        self._steps.value += 1
+        for sequence in list(self._ending.get(self._steps.value, ())):
+            self._stop(sequence)
+            finished.append(sequence)
 
         running = len(self._decoding) + bool(self._prefilling)
-        self.gauges = Gauges(running, min(self._left_waiting, len(self._waiting)), self._cache.usage)
+        self.gauges = Gauges(running, min(self._left_waiting, len(self._line.ranks)), self._cache.usage)
         return Step(advanced, started, finished)
 
     def _displace_borrowers(self) -> None:
         """Preempt the worst borrowers for an owner at the head of the line, if that lets it in."""
-        _, owner = self._waiting[0]
+        owner = self._line.head
         if owner.priority > LAST_OWNER:
             return
 
@@ -195,11 +244,11 @@ class Engine:
         """Take the head of the line if there is a slot and its prompt fits. Else it blocks the rest."""
         if len(self._decoding) >= self.settings.slots:
             return None
-        _, sequence = self._waiting[0]
+        sequence = self._line.head
         cached = self._cache.admit(sequence.holding, sequence.length)
         if cached is None:
             return None
-        heapq.heappop(self._waiting)
+        self._line.discard(sequence)
         if not sequence.preemptions:
             sequence.cached_tokens = cached
             self.counters.prefix_queries += sequence.prompt_tokens
@@ -218,7 +267,7 @@ class Engine:
         sequence.backlog -= chunk
         if not sequence.backlog:
             self._prefilling = None
-            self._decoding[sequence] = None
+            self._start_decoding(sequence)
             if not sequence.generated:
                 self._starting.append(sequence)
         return chunk
@@ -234,10 +283,25 @@ class Engine:
     def _runs(self, sequence: Sequence) -> bool:
         return sequence in self._decoding or sequence is self._prefilling
 
+    def _start_decoding(self, sequence: Sequence) -> None:
+        sequence.follow(self._steps)
+        self._decoding[sequence] = None
+        self._ending[sequence.final_length - sequence.offset][sequence] = None
+        self._growing[(1 - sequence.offset) % self.settings.block_size][sequence] = sequence.holding
+
+    def _stop_decoding(self, sequence: Sequence) -> None:
+        end = sequence.final_length - sequence.offset
+        del self._decoding[sequence]
+        del self._ending[end][sequence]
+        if not self._ending[end]:
+            del self._ending[end]
+        del self._growing[(1 - sequence.offset) % self.settings.block_size][sequence]
+        sequence.follow(_STOPPED)
+
     def _stop(self, sequence: Sequence) -> None:
         if sequence is self._prefilling:
             self._prefilling = None
         else:
-            del self._decoding[sequence]
+            self._stop_decoding(sequence)
         # The newest token of a sequence that decodes has not been computed on yet.
         self._cache.release(sequence.holding, computed=sequence.length - (sequence.backlog or 1))

@@ -8,7 +8,7 @@ count, so a long prompt without names costs no more to simulate than a short one
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -74,13 +74,17 @@ class KvCache:
     def grow(self, holding: Holding, tokens: int) -> bool:
         """Make room for `tokens` in all, if enough blocks are free."""
         needed = self._blocks_for(tokens - holding.room)
-        if needed > self.free:
+        if not self._take(needed):
             return False
-        if needed > self._empty:
-            self._evict(needed - self._empty)
-        self._empty -= needed
-        self.free -= needed
         holding.room += needed * self._block_size
+        return True
+
+    def add_block_to_each(self, holdings: Collection[Holding]) -> bool:
+        """To all of them, or to none."""
+        if not self._take(len(holdings)):
+            return False
+        for holding in holdings:
+            holding.room += self._block_size
         return True
 
     def share(self, holding: Holding, computed: int) -> None:
@@ -109,6 +113,15 @@ class KvCache:
                 self._idle[name] = 1
                 self.free += 1
         holding.shared = holding.room = 0
+
+    def _take(self, blocks: int) -> bool:
+        if blocks > self.free:
+            return False
+        if blocks > self._empty:
+            self._evict(blocks - self._empty)
+        self._empty -= blocks
+        self.free -= blocks
+        return True
 
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._block_size)

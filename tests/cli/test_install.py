@@ -37,6 +37,25 @@ def test_an_installed_command_works_outside_the_checkout(source, tmp_path):
     assert "curl " in demo.stdout
 
 
+def test_the_plugins_wheel_installs_with_nothing_else(tmp_path):
+    subprocess.run([*UV, "build", "--out-dir", tmp_path, CHECKOUT / "vllm-plugin"], check=True)
+    [built] = tmp_path.glob("*.whl")
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"], check=True)
+    python = tmp_path / "venv" / "bin" / "python"
+    subprocess.run(
+        [sys.executable, "-m", "pip", "--python", python, "install", "--no-index", built], check=True
+    )
+    script = (
+        "from importlib.metadata import distributions; from llmflow_vllm import Scheduler\n"
+        "for each in distributions():\n"
+        "    print(each.name, *((point.group, point.load().__name__) for point in each.entry_points))"
+    )
+
+    found = subprocess.check_output([python, "-I", "-c", script], text=True)
+
+    assert found == "llmflow-vllm ('vllm.general_plugins', 'install')\n"
+
+
 @pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
 def test_every_dependency_has_a_wheel(machine):
     platform = ["--python-platform", f"{machine}-manylinux_2_28", "--only-binary", ":all:"]

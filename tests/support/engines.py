@@ -35,11 +35,11 @@ class RunningEngine:
         )
 
     async def samples(self):
-        """Each `vllm:` series of /metrics."""
+        """Each series of /metrics that is vLLM's or the plug-in's."""
         async with self.client() as client:
             page = (await client.get("/metrics")).raise_for_status().text
         wanted = "\n".join(
-            line for line in page.splitlines() if line.startswith("vllm:") and "le=" not in line
+            line for line in page.splitlines() if line.startswith(("vllm:", "llmflow_")) and "le=" not in line
         )
         return [sample for family in text_string_to_metric_families(wanted) for sample in family.samples]
 

@@ -11,7 +11,7 @@ import socket
 import subprocess
 import time
 import urllib.request
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 CHAT_WEIGHTS = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -35,6 +35,7 @@ CHAT_FLAGS = (
 EMBEDDING_FLAGS = (
     f"--model {EMBEDDING_WEIGHTS} --served-model-name minilm --runner pooling --kv-cache-memory-bytes 64M"
 )
+PLUGIN_FLAGS = "--scheduler-cls llmflow_vllm.Scheduler"
 
 ENVIRONMENT = {
     # Talk to nothing outside this machine.
@@ -53,16 +54,19 @@ ENVIRONMENT = {
 
 
 class VllmProcess:
-    """Starts when it is made, so that several can start side by side."""
+    """Starts when it is made, so that several can start side by side. A later flag beats an earlier."""
 
-    def __init__(self, flags, log):
+    def __init__(self, flags, log, asynchronous=False):
         if not PYTHON.exists():
             raise RuntimeError("vLLM is not installed: run scripts/test-vllm")
         port = _free_port()
         self.url = f"http://127.0.0.1:{port}"
         self.log = log
         # `vllm serve` looks for a distribution named vllm, which the CPU build is not.
-        command = [PYTHON, "-m", "vllm.entrypoints.launchers.api_server.entry", "--port", str(port)]
+        program = ["-m", "vllm.entrypoints.launchers.api_server.entry"]
+        if asynchronous:
+            program = ["-P", Path(__file__).with_name("async_vllm.py")]
+        command = [PYTHON, *program, "--port", str(port)]
         with log.open("wb") as output:
             self._process = subprocess.Popen(
                 [*command, *COMMON_FLAGS.split(), *flags.split()],
@@ -96,6 +100,17 @@ class VllmProcess:
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
+
+
+@contextmanager
+def chat_server(log, *, plugin=False, asynchronous=False, flags=""):
+    """A chat server in float32, ready to answer. `flags` override the usual ones."""
+    process = VllmProcess(f"{CHAT_FLAGS} {PLUGIN_FLAGS if plugin else ''} {flags}", log, asynchronous)
+    try:
+        process.wait_until_ready()
+        yield process
+    finally:
+        process.stop()
 
 
 def served_model(url, key):

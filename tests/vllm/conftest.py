@@ -4,11 +4,13 @@
 marked `real_vllm`, which scripts/test-vllm selects and a plain run leaves out.
 
 `chat_engine` and `embedding_engine` run a test twice: on a simulated engine, and on the real one.
+`plugin_engine` runs it on three engines that have the plug-in: simulated, synchronous and asynchronous.
 """
 
 import os
 import secrets
 from contextlib import ExitStack
+from dataclasses import replace
 
 import pytest
 
@@ -18,6 +20,10 @@ from tests.support.engines import RunningEngine, simulated_engine
 
 PROCESSES = pytest.StashKey[list[real_vllm.VllmProcess]]()
 BOTH = ["simulated", pytest.param("real", marks=pytest.mark.real_vllm)]
+SIMULATED = EngineSettings(
+    api_key=real_vllm.KEY, slots=real_vllm.SLOTS, block_size=32, max_model_len=2048, step_seconds=0.004
+)
+PLUGIN_BLOCKS = 64  # one whole context, so that a single prompt can find the cache full
 
 
 def pytest_itemcollected(item):
@@ -51,7 +57,7 @@ def real_servers(pytestconfig, tmp_path_factory):
             stack.callback(processes[-1].stop)
         for process in processes:
             process.wait_until_ready()
-        pytestconfig.stash[PROCESSES] = processes
+        pytestconfig.stash.setdefault(PROCESSES, []).extend(processes)
         yield *(process.url for process in processes), real_vllm.KEY
 
 
@@ -77,10 +83,7 @@ def describe(url, key):
 
 @pytest.fixture
 async def simulated():
-    settings = EngineSettings(
-        api_key=real_vllm.KEY, slots=real_vllm.SLOTS, block_size=32, max_model_len=2048, step_seconds=0.004
-    )
-    async with simulated_engine(settings) as engine:
+    async with simulated_engine(SIMULATED) as engine:
         yield engine
 
 
@@ -92,6 +95,38 @@ def chat_engine(request, simulated):
 @pytest.fixture(params=BOTH)
 def embedding_engine(request, simulated):
     return request.getfixturevalue("real_embeddings") if request.param == "real" else simulated
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        "simulated",
+        *(pytest.param(kind, marks=pytest.mark.real_vllm) for kind in ("synchronous", "asynchronous")),
+    ],
+)
+def plugin_server(request, pytestconfig, tmp_path_factory):
+    """One at a time, and only for the module that asks: each takes 2.4 GB."""
+    if request.param == "simulated":
+        yield None
+        return
+    log = tmp_path_factory.mktemp("vllm") / f"{request.param}.log"
+    asynchronous = request.param == "asynchronous"
+    flags = f"--num-gpu-blocks-override {PLUGIN_BLOCKS + 1}"  # vLLM keeps one
+    with real_vllm.chat_server(log, plugin=True, asynchronous=asynchronous, flags=flags) as process:
+        pytestconfig.stash.setdefault(PROCESSES, []).append(process)
+        assert f"is active, as Yielding{'Async' * asynchronous}Scheduler" in log.read_text()
+        yield RunningEngine(process.url, real_vllm.KEY, "smol", real_vllm.SLOTS)
+
+
+@pytest.fixture
+async def plugin_engine(plugin_server):
+    if plugin_server:
+        await plugin_server.until_idle()
+        yield plugin_server
+        return
+    settings = replace(SIMULATED, plugin=True, kv_blocks=PLUGIN_BLOCKS, step_seconds=0.02)
+    async with simulated_engine(settings) as engine:
+        yield engine
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import contextlib
 import gc
 import resource
 import signal
+import sys
 
 
 def stop_signal() -> asyncio.Event:
@@ -26,3 +27,8 @@ def exempt_start_up_from_collection() -> None:
     """The libraries' objects live as long as the process. Walking them again would stall every stream."""
     gc.collect()
     gc.freeze()
+
+
+def shorten_thread_turns() -> None:
+    """While a store thread runs Python, each callback of a stream waits out its turn, by default 5 ms."""
+    sys.setswitchinterval(0.001)

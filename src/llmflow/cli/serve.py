@@ -36,6 +36,7 @@ async def _serve(settings: "Settings") -> bool:
 
     stop = process.stop_signal()
     process.raise_file_limit()
+    process.shorten_thread_turns()
     gateway = await Gateway.start(settings, Clock())
     process.exempt_start_up_from_collection()
     log.info("started", extra={"version": __version__, "listen": str(gateway.address)})

@@ -24,13 +24,16 @@ from llmflow.http.router import Router
 from llmflow.http.server import Handler, Server, ServerLimits
 from llmflow.proxy.admission import Admission
 from llmflow.proxy.authentication import Authenticator
+from llmflow.proxy.delivery import Courier
 from llmflow.proxy.meters import Meters
 from llmflow.proxy.own_usage import OwnUsage
 from llmflow.proxy.proxy import Proxy
-from llmflow.scheduling.pools import Pools
+from llmflow.proxy.ticket import carry_out
+from llmflow.scheduling.scheduler import Scheduler
 from llmflow.store.errors import StoreUnavailable
 from llmflow.store.store import Store
 from llmflow.upstreams import probes
+from llmflow.upstreams.lookout import Lookout
 from llmflow.upstreams.upstream import Fleet
 
 log = logging.getLogger(__name__)
@@ -50,12 +53,12 @@ class Gateway:
         self.store = store
         self.clock = clock
         self.meters = Meters()
-        self.pools = Pools(settings, clock.monotonic())
-        self.fleet = Fleet(settings, clock)
+        self.scheduler = Scheduler(settings, clock.monotonic())
+        self.fleet = Fleet(self.scheduler.engines, clock)
         self.recorder = Recorder(store, settings, clock)
         self.alerts = Alerts(store, channels_of(settings.alerts), clock)
         self.budgets = Budgets(store, self.recorder, self.alerts, settings, clock)
-        self.admission = Admission(self.pools, self.budgets, self.recorder, self.meters, clock)
+        self.admission = Admission(self.scheduler, self.budgets, self.recorder, self.meters, clock)
         self.authenticator = Authenticator(settings, store, self.meters, clock)
         self.server = Server(self._router(), _server_limits(settings), clock, new_request_id)
         self._background: list[asyncio.Task[None]] = []
@@ -71,8 +74,10 @@ class Gateway:
         except BaseException:
             await store.close()
             raise
-        jobs = [probes.watch(upstream, settings.health, clock) for upstream in gateway.fleet.upstreams]
-        jobs += [gateway.recorder.run(), gateway.budgets.run(), gateway.alerts.run()]
+        jobs = [gateway.recorder.run(), gateway.budgets.run(), gateway.alerts.run()]
+        for upstream in gateway.fleet.upstreams.values():
+            jobs.append(probes.watch(upstream, settings.health, gateway.admission.review, clock))
+            jobs.append(Lookout(upstream, gateway.scheduler, carry_out, clock).run())
         gateway._background = [asyncio.create_task(job) for job in jobs]
         return gateway
 
@@ -102,7 +107,7 @@ class Gateway:
             await self.budgets.refresh()
         except StoreUnavailable as error:
             raise OperatorError(f"the store cannot be used: {error}") from None
-        self.pools.restore(history, self.clock.time(), self.clock.monotonic())
+        self.scheduler.restore(history, self.clock.time(), self.clock.monotonic())
 
     async def _listen(self) -> None:
         listen = self.settings.listen
@@ -117,15 +122,19 @@ class Gateway:
             settings=settings,
             authenticator=self.authenticator,
             isolation=Isolation(settings.cache_isolation, settings.cache_salt_key or settings.master_key),
-            admission=self.admission,
-            fleet=self.fleet,
-            meters=self.meters,
+            courier=Courier(
+                settings=settings,
+                admission=self.admission,
+                fleet=self.fleet,
+                meters=self.meters,
+                now=clock.monotonic,
+            ),
             clock=clock,
         )
         metrics = Metrics(
             settings=settings,
             meters=self.meters,
-            pools=self.pools,
+            scheduler=self.scheduler,
             fleet=self.fleet,
             recorder=self.recorder,
             alerts=self.alerts,
@@ -146,7 +155,7 @@ class Gateway:
             store=self.store,
             key_cache=self.authenticator.cache,
             budgets=self.budgets,
-            pools=self.pools,
+            scheduler=self.scheduler,
             clock=clock,
         )
         return Router(routes, {"/admin/": admin_handler(admin, self.authenticator)})

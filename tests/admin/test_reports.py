@@ -39,6 +39,7 @@ async def test_the_fair_share_state(admin):
     idle = {
         "inflight": 0,
         "borrowing": 0,
+        "waiting": 0,
         "inflight_tokens": 0,
         "usage": 0,
         "level_fairshare": "+Inf",

@@ -125,7 +125,6 @@ def test_a_mistake_gives_one_error(source, expected):
     [
         (text('reclaim_after = "1s"\nreclaim = "none"'), '2:17: Warning: "reclaim_after" is ignored'),
         (text('max_wait = "1s"\nmax_queue = 0'), '2:12: Warning: "max_wait" is ignored'),
-        (text('max_wait = "1h"'), "2:12: Warning: max_wait is never reached"),
         (text('borrow = "shareholders"\nshares = {}'), '2:10: Warning: pool "p" is for its shareholders'),
         (
             text(first="max_inflight = 8", second="max_inflight = 7"),
@@ -136,7 +135,7 @@ def test_a_mistake_gives_one_error(source, expected):
             '3:12: Warning: pool "p" promises 16',
         ),
     ],
-    ids=range(6),
+    ids=range(5),
 )
 def test_warnings(source, expected):
     (warning,) = load(source).warnings
@@ -149,9 +148,8 @@ def test_warnings(source, expected):
         text(first="max_inflight = 8", second="max_inflight = 8"),
         text(first="max_inflight = 8"),  # the other engine's room is not known
         text('borrow = "shareholders"'),
-        text(rest='limits { max_request_duration = "1m" }'),  # shorter than the default max_wait
     ],
-    ids=range(4),
+    ids=range(3),
 )
 def test_sound_settings_draw_no_warning(source):
     assert load(source).warnings == ()

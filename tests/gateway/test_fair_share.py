@@ -28,9 +28,9 @@ async def test_requests_past_the_reservation_borrow_in_fair_tree_order(gateway, 
     assert [request.json["priority"] for request in upstream.requests] == [0, 0, 0, 20, 0, 10]
     assert await standings(gateway) == {
         "A": {"org": "A", "share": 0.75, "reserved": 3, "inflight": 4, "borrowing": 1, "inflight_tokens": 480}
-        | {"usage": pytest.approx(COST), "level_fairshare": "0.75", "rank": 1},
+        | {"waiting": 0, "usage": pytest.approx(COST), "level_fairshare": "0.75", "rank": 1},
         "B": {"org": "B", "share": 0.25, "reserved": 1, "inflight": 2, "borrowing": 1, "inflight_tokens": 240}
-        | {"usage": 0, "level_fairshare": "+Inf", "rank": 0},
+        | {"waiting": 0, "usage": 0, "level_fairshare": "+Inf", "rank": 0},
     }
     assert await gateway.metric("borrowed_fraction", pool="p", org="B") == 0.5
     for request in upstream.requests:

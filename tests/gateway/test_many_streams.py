@@ -10,7 +10,7 @@ STREAMS = 1000
 TOKENS = 8
 
 
-async def test_a_thousand_concurrent_streams_pass_and_every_gauge_returns_to_zero(start_gateway):
+async def test_a_thousand_concurrent_streams_pass_and_every_gauge_returns_to_zero(start_gateway, clock):
     raise_file_limit()
     steps = FakeClock()  # the engine stands still until every stream is open
     server = SimulatedVllm(EngineSettings(model="served", slots=STREAMS), steps)
@@ -23,7 +23,8 @@ async def test_a_thousand_concurrent_streams_pass_and_every_gauge_returns_to_zer
             await gateway.raw_chat(keys[n % 2], stream=True, max_tokens=TOKENS, ignore_eos=True)
             for n in range(STREAMS)
         ]
-        await until(lambda: len(server.scheduler.running) + len(server.scheduler.waiting) == STREAMS)
+        inside = server.scheduler
+        await until(lambda: clock.advance(0.01) or len(inside.running) + len(inside.waiting) == STREAMS)
         assert await gateway.metric("inflight") == await gateway.metric("upstream_inflight") == STREAMS
         assert await gateway.metric("inflight_borrowing") == STREAMS - 256
 

@@ -12,17 +12,18 @@ def documented():
     """The labels of each series in the manual's table."""
     labels = {}
     for name, names, meaning in re.findall(r"^\| `(\w+)` \|(.*?)\| (.*)", MANUAL.read_text(), re.MULTILINE):
+        own = set(re.findall(r"\w+", names))
         if meaning.startswith("histogram"):
-            labels |= {name + "_bucket": {"le"}, name + "_count": set(), name + "_sum": set()}
+            labels |= {name + "_bucket": own | {"le"}, name + "_count": own, name + "_sum": own}
         else:
-            labels[name] = set(re.findall(r"\w+", names))
+            labels[name] = own
     return labels
 
 
 async def test_names_labels_and_values(gateway):
     key = await gateway.new_key(rpm=2)
     for _ in range(3):
-        await gateway.chat(key)
+        await gateway.chat(key, stream=True)
     gateway.gateway.alerts.raised["team"] += 1
 
     samples = await gateway.samples()

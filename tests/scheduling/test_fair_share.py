@@ -12,16 +12,23 @@ SHARES = {"A": Fraction("0.8125"), "B": Fraction("0.1875")}
 WEEK = 7 * 86400
 
 
-def pool(capacity=16, shares=SHARES):
-    return FairShare(capacity, shares, half_life=WEEK, now=0)
+def pool(shares=SHARES):
+    return FairShare(shares, half_life=WEEK, now=0)
 
 
-def take(pool, org, count=1, batch=False):
-    return pool.take(org, count, batch=batch, tokens=0)
+def charge(shared, org, amount, now=0):
+    account = shared.account(org)
+    shared.charge(account, account.team("t"), amount, now)
 
 
-def ranks(pool):
-    return {standing.org: standing.rank for standing in pool.standings(0)}
+def ranks(shared):
+    return {org: shared.rank(account) for org, account in shared.accounts.items()}
+
+
+def usages(shared, now):
+    shared.decay_to(now)
+    assert all(account.team("t").usage == account.usage for account in shared.accounts.values())
+    return [account.usage for account in shared.accounts.values()]
 
 
 @pytest.mark.parametrize(
@@ -49,64 +56,34 @@ def test_reservations_are_within_a_seat_of_the_share_and_never_exceed_the_capaci
     assert math.floor(sum(shares.values()) * capacity) <= sum(seats.values()) <= capacity
 
 
-def test_a_backlog_of_borrowers_does_not_cost_an_organisation_its_reservation():
-    shared = pool()
-    held = [take(shared, "B") for _ in range(10)]
-    assert [seats.priority for seats in held] == [0] * 3 + [10] * 7
-
-    shared.release(held[0])
-
-    assert [take(shared, "B", batch=True).priority for _ in range(2)] == [1, 11]
-
-
-def test_a_second_release_is_an_error():
-    shared = pool()
-    seats = take(shared, "A")
-    shared.release(seats)
-
-    with pytest.raises(KeyError):
-        shared.release(seats)
-
-
-@given(st.lists(st.tuples(st.sampled_from("ABZ"), st.integers(1, 5), st.none() | st.integers(0, 99))))
-def test_a_request_is_within_share_exactly_when_its_seats_fit(steps):
-    shared, held = pool(), []
-    for org, count, leaving in steps:
-        if held and leaving is not None:
-            shared.release(held.pop(leaving % len(held)))
-        free = {"A": 13, "B": 3, "Z": 0}[org] - sum(s.count for s in held if s.org == org and s.priority < 10)
-        held.append(take(shared, org, count))
-        assert (held[-1].priority == 0) == (count <= free)
-
-
 def test_the_most_under_served_ranks_first_and_equals_share_a_rank():
     shares = {
         org: Fraction(share) for org, share in zip("abcde", ["0.1", "0.3", "0.2", "0.2", "0.2"], strict=True)
     }
     shared = pool(shares=shares)
     for org, usage in {"a": 0.7, "b": 2.1, "c": 9}.items():
-        shared.charge(org, usage, 0)
+        charge(shared, org, usage, 0)
 
     assert ranks(shared) == {"d": 0, "e": 0, "a": 1, "b": 1, "c": 2}
-    assert shared.standings(0)[0].level_fairshare == pytest.approx(0.1 / (0.7 / 11.8))
+    assert shared.level(shared.account("a")) == pytest.approx(0.1 / (0.7 / 11.8))
 
 
 def test_the_last_band_is_kept_for_those_without_a_share():
-    shared = pool(1, {f"{n:02}": Fraction(1, 12) for n in range(12)} | {"none": Fraction(0)})
+    shared = pool({f"{n:02}": Fraction(1, 12) for n in range(12)} | {"none": Fraction(0)})
     for n in range(12):
-        shared.charge(f"{n:02}", n, 0)
+        charge(shared, f"{n:02}", n, 0)
 
     assert list(ranks(shared).values()) == [0, 1, 2, 3, 4, 5, 6, 7, 8, 8, 8, 8, 9]
-    assert [take(shared, org).priority for org in ("11", "none", "undeclared")] == [90, 100, 100]
+    assert shared.rank(shared.account("undeclared")) == 9
 
 
 def test_usage_halves_each_half_life():
     shared = pool()
-    shared.charge("A", 8, 0)
-    shared.charge("A", 1, WEEK)
-    shared.charge("B", 1, 2 * WEEK)
+    charge(shared, "A", 8, 0)
+    charge(shared, "A", 1, WEEK)
+    charge(shared, "B", 1, 2 * WEEK)
 
-    assert [s.usage for s in shared.standings(3 * WEEK)] == pytest.approx([1.25, 0.5])
+    assert usages(shared, 3 * WEEK) == pytest.approx([1.25, 0.5])
 
-    shared.charge("B", 3, 100_000 * WEEK)
-    assert [s.usage for s in shared.standings(100_000 * WEEK)] == [0, 3]
+    charge(shared, "B", 3, 100_000 * WEEK)
+    assert usages(shared, 100_000 * WEEK) == [0, 3]

@@ -80,6 +80,7 @@ class FakeUpstream:
     def __init__(self):
         self.answer = answer_well
         self.answer_probe = lambda request: request.respond(200, b"")
+        self.answer_metrics = lambda request: request.respond(404, b"")
         self.requests = []
         self.probes = []
         self._writers = set()
@@ -101,6 +102,9 @@ class FakeUpstream:
         try:
             while received := await self._read(reader, writer):
                 request = received
+                if request.path.endswith("/metrics"):
+                    self.answer_metrics(request)
+                    continue
                 probe = request.path.endswith("/health")
                 (self.probes if probe else self.requests).append(request)
                 (self.answer_probe if probe else self.answer)(request)

@@ -1,6 +1,6 @@
 """`/metrics`, in the Prometheus text format, read from the gateway's own counts at each scrape."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -16,8 +16,9 @@ from llmflow.errors import Refusal
 from llmflow.http.exchange import Exchange
 from llmflow.proxy.authentication import CHALLENGE, bearer_token, is_secret
 from llmflow.proxy.meters import Histogram, Meters
-from llmflow.scheduling.fair_share import Standing
-from llmflow.scheduling.pools import Pools
+from llmflow.scheduling.load import Load
+from llmflow.scheduling.pool import Standing
+from llmflow.scheduling.scheduler import Scheduler
 from llmflow.upstreams.upstream import Fleet
 from llmflow.usage.cost import NANO
 
@@ -36,6 +37,7 @@ _STANDING_GAUGES: dict[str, tuple[str, Callable[[Standing], float]]] = {
         "The part of requests in flight that borrows.",
         lambda s: s.borrowing / (s.inflight or 1),
     ),
+    "queue_depth": ("Requests waiting in the gateway.", lambda s: s.waiting),
     "reserved": ("Seats reserved.", lambda s: s.reserved),
     "fairshare_usage": ("Decayed usage, in the pool's unit.", lambda s: s.usage),
     "fairshare_level": ("Level fairshare: above 1 is under-served.", lambda s: s.level_fairshare),
@@ -46,7 +48,7 @@ _STANDING_GAUGES: dict[str, tuple[str, Callable[[Standing], float]]] = {
 class Metrics:
     settings: Settings
     meters: Meters
-    pools: Pools
+    scheduler: Scheduler
     fleet: Fleet
     recorder: Recorder
     alerts: Alerts
@@ -59,30 +61,50 @@ class Metrics:
         exchange.respond(200, _CONTENT_TYPE, generate_latest(self))
 
     def collect(self) -> Iterable[Metric]:
-        return [*self._fair_share(), *self._upstreams(), *self._requests(), *self._accounting()]
+        return [
+            *self._fair_share(),
+            *self._queue(),
+            *self._upstreams(),
+            *self._requests(),
+            *self._accounting(),
+        ]
 
     def _fair_share(self) -> Iterator[Metric]:
-        standings = self.pools.standings(self.clock.monotonic())
+        standings = self.scheduler.standings(self.clock.monotonic())
         for name, (about, read) in _STANDING_GAUGES.items():
             series: Series = {(pool, s.org): read(s) for pool, orgs in standings.items() for s in orgs}
             yield _gauge(name, about, ("pool", "org"), series)
 
-    def _upstreams(self) -> Iterator[Metric]:
-        now = self.clock.monotonic()
-        healthy: dict[tuple[str, ...], float] = {}
-        inflight: Counter[tuple[str, ...]] = Counter()
-        for model, upstreams in self.fleet.by_model.items():
-            for upstream in upstreams:
-                labels = (
-                    model,
-                    upstream.origin.address,
-                )  # shared by upstreams that differ only in their path
-                healthy[labels] = min(healthy.get(labels, 1), upstream.health.available(now))
-                inflight[labels] += upstream.inflight
-        yield _gauge("upstream_healthy", "1 unless failing or sidelined.", ("group", "upstream"), healthy)
-        yield _gauge(
-            "upstream_inflight", "Requests in flight, of all models.", ("group", "upstream"), inflight
+    def _queue(self) -> Iterator[Metric]:
+        by = ("pool", "org")
+        accounts = {
+            (name, org): account
+            for name, pool in self.scheduler.pools.items()
+            for org, account in pool.fair_share.accounts.items()
+        }
+        reclaims: Series = {labels: account.reclaims for labels, account in accounts.items()}
+        lost: Series = {labels: account.lost_seat_seconds for labels, account in accounts.items()}
+        yield _counter("reclaims", "Borrowers closed for an owner.", by, reclaims)
+        yield _counter("reclaim_lost_seat_seconds", "Work that those had done, charged to nobody.", by, lost)
+        yield _gauge("queue_bytes", "Memory held by waiting requests.", (), {(): self.scheduler.memory.used})
+        yield _histogram("queue_wait_seconds", "Time in the gateway's queue.", by, self.meters.queue_wait)
+        yield _histogram(
+            "first_token_seconds", "Time to a stream's first event.", by, self.meters.first_token
         )
+
+    def _upstreams(self) -> Iterator[Metric]:
+        now, by = self.clock.monotonic(), ("group", "upstream")
+        # Upstreams that differ only in their path share their labels.
+        groups: defaultdict[tuple[str, ...], list[Load]] = defaultdict(list)
+        for model, loads in self.scheduler.loads.items():
+            for load in loads:
+                groups[model, self.fleet.upstreams[load].origin.address].append(load)
+        healthy: Series = {at: all(each.health.available(now) for each in of) for at, of in groups.items()}
+        inflight: Series = {at: sum(load.inflight for load in of) for at, of in groups.items()}
+        room: Series = {at: sum(load.allowance for load in of) for at, of in groups.items()}
+        yield _gauge("upstream_healthy", "1 unless failing or sidelined.", by, healthy)
+        yield _gauge("upstream_inflight", "Requests in flight, of all models.", by, inflight)
+        yield _gauge("upstream_room", "Sequences that it may be given, owners aside.", by, room)
         retries: Series = {(model,): self.meters.retries[model] for model in self.settings.models}
         yield _counter("upstream_retries", "Attempts after the first.", ("group",), retries)
 
@@ -105,8 +127,12 @@ class Metrics:
             "gpu_hours", "GPU-hours charged.", ("team", "pool"), {k: n / NANO for k, n in cost.items()}
         )
         yield _counter("denied", "Requests refused.", ("team", "reason"), self.meters.denied)
-        yield _histogram("overhead_seconds", "Time in the gateway before sending.", self.meters.overhead)
-        yield _histogram("upstream_seconds", "Time from sending to the answer's end.", self.meters.upstream)
+        yield _histogram(
+            "overhead_seconds", "Time in the gateway before sending.", (), {(): self.meters.overhead}
+        )
+        yield _histogram(
+            "upstream_seconds", "Time from sending to the answer's end.", (), {(): self.meters.upstream}
+        )
 
     def _accounting(self) -> Iterator[Metric]:
         raised: Series = {(kind,): count for kind, count in self.alerts.raised.items()}
@@ -132,7 +158,11 @@ def _filled(family: GaugeMetricFamily | CounterMetricFamily, series: Series) -> 
     return family
 
 
-def _histogram(name: str, about: str, histogram: Histogram) -> Metric:
-    bounds = [*(format(bound, "g") for bound in histogram.bounds), "+Inf"]
-    buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
-    return HistogramMetricFamily("llmflow_" + name, about, buckets=buckets, sum_value=histogram.sum)
+def _histogram(
+    name: str, about: str, labels: Sequence[str], series: Mapping[tuple[str, ...], Histogram]
+) -> Metric:
+    family = HistogramMetricFamily("llmflow_" + name, about, labels=labels)
+    for values, histogram in series.items():
+        bounds = [*(format(bound, "g") for bound in histogram.bounds), "+Inf"]
+        family.add_metric(values, list(zip(bounds, accumulate(histogram.counts), strict=True)), histogram.sum)
+    return family

@@ -12,7 +12,7 @@ from llmflow.accounting.budgets import Budgets
 from llmflow.admin.transactions import Change, Reading, Site
 from llmflow.clock import Clock
 from llmflow.errors import Refusal
-from llmflow.scheduling.pools import Pools
+from llmflow.scheduling.scheduler import Scheduler
 from llmflow.store import users
 from llmflow.store.listings import Page
 from llmflow.store.store import Store
@@ -33,7 +33,7 @@ class Admin:
     store: Store
     key_cache: KeyCache
     budgets: Budgets
-    pools: Pools
+    scheduler: Scheduler
     clock: Clock
 
     async def write(self, caller: Caller, operation: Callable[[Change], T]) -> T:

@@ -67,11 +67,6 @@ def _advise_on_queue(section: Section, settings: Settings, report: Report) -> No
         report.warn(written["reclaim_after"], '"reclaim_after" is ignored: reclaim is "none"')
     if "max_wait" in written and pool.max_queue == 0:
         report.warn(written["max_wait"], '"max_wait" is ignored: with max_queue = 0 nothing waits')
-    elif "max_wait" in written and pool.max_wait > (longest := settings.limits.max_request_duration):
-        report.warn(
-            written["max_wait"],
-            f"max_wait is never reached: max_request_duration ends a request after {longest:g}s",
-        )
 
 
 def _advise_on_borrowing(section: Section, settings: Settings, report: Report) -> None:

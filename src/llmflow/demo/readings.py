@@ -8,7 +8,7 @@ from llmflow.app import Gateway
 from llmflow.demo.cluster import POOL, SHARES
 from llmflow.errors import CLIENT_LEFT
 from llmflow.proxy.meters import Totals
-from llmflow.scheduling.fair_tree import priority
+from llmflow.scheduling.fair_tree import borrowing_priority, within_share_priority
 
 RECENT_SECONDS = 3.0
 
@@ -53,7 +53,7 @@ class Observer:
 
     def read(self) -> Reading:
         gateway, now = self._gateway, self._gateway.clock.monotonic()
-        standings = {standing.org: standing for standing in gateway.pools[POOL].standings(now)}
+        standings = {standing.org: standing for standing in gateway.scheduler.pools[POOL].standings(now)}
         totals = {name: gateway.meters.totals.get((name, self._model), Totals()) for name in SHARES}
         tokens = Counter({name: total.prompt + total.completion for name, total in totals.items()})
         recent = self._recent(tokens, now)
@@ -64,8 +64,8 @@ class Observer:
                 within_share=standings[name].inflight - standings[name].borrowing,
                 borrowing=standings[name].borrowing,
                 priorities=(
-                    priority(batch=False, borrowing_rank=None),
-                    priority(batch=False, borrowing_rank=standings[name].rank),
+                    within_share_priority(batch=False, waits=False),
+                    borrowing_priority(batch=False, rank=standings[name].rank),
                 ),
                 served=recent[name] / (recent.total() or 1),
                 tokens=tokens[name],

@@ -10,6 +10,7 @@ from llmflow.dialects.document import NULL, decode_leniently, decode_object, enc
 from llmflow.dialects.inference import Inference
 from llmflow.dialects.sse import EventSplitter, data_event, data_of
 from llmflow.dialects.usage import BadAnswer, Usage, estimate, reported_tokens
+from llmflow.errors import Refusal
 from llmflow.usage.cost import Tokens
 
 DONE = b"data: [DONE]\n\n"
@@ -27,6 +28,17 @@ def _needs_a_look(event: bytes) -> bool:
     """A quote inside generated text is escaped, so almost no ordinary event holds any of these."""
     # `find`, since `in` first tries its operand as an integer, which costs as much as the search.
     return event.find(b'"usage"') >= 0 or event.find(b'"error"') >= 0 or event.find(b"[DONE]") >= 0
+
+
+def as_error_event(status: int, body: bytes) -> bytes:
+    """An upstream's refusal, for a client that has been told 200. SDKs raise only on an `error` object."""
+    try:
+        error = decode_leniently(decode_object, body).get("error", NULL)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        error = NULL
+    if bytes(error).startswith(b"{"):
+        return data_event(b" ".join(body.splitlines()))
+    return data_event(Refusal(status, f"the upstream answered with status {status}").body())
 
 
 class Relay:

@@ -89,9 +89,15 @@ class Exchange:
         if self.interruption is not None:
             raise self.interruption
 
-    def interrupt_at(self, due: float, status: int, message: str) -> None:
+    def interrupt_at(self, due: float, status: int, message: str, retry_after: float | None = None) -> None:
         """Set, or move, the handler's deadline. The body must have been read."""
-        self._connection.alarm.set(due, lambda: self._connection.interrupt(Refusal(status, message)))
+        connection = self._connection
+        connection.alarm.set(
+            due, lambda: connection.interrupt(Refusal(status, message, retry_after=retry_after))
+        )
+
+    def clear_deadline(self) -> None:
+        self._connection.alarm.clear()
 
     def respond(self, status: int, headers: bytes = b"", body: bytes | bytearray = b"") -> None:
         if status in _BODILESS:

@@ -7,11 +7,16 @@ from llmflow.config.settings import Limits
 from llmflow.dialects.stream import Relay
 from llmflow.dialects.usage import NOTHING, TooLarge, Usage, estimate
 from llmflow.http.client import ClientConnection, StaleConnection, TransportError
-from llmflow.http.exchange import JSON, Exchange
-from llmflow.proxy.admission import Call
+from llmflow.http.exchange import JSON
+from llmflow.proxy.reply import Reply
+from llmflow.proxy.ticket import Ticket
 from llmflow.upstreams.upstream import Upstream
 
 UNSERVED = "no upstream could serve the request"
+
+
+class Withdrawn(Exception):
+    """The scheduler took the request back. What the engine did for it is charged to nobody."""
 
 
 class Attempt:
@@ -20,42 +25,49 @@ class Attempt:
     vLLM answers 200 while a request is still in its queue, which makes the head alone worth nothing.
     """
 
-    _ended: asyncio.Future[Exception | None]
+    _on_output: Callable[[Ticket], None]
 
-    def __init__(self, upstream: Upstream, exchange: Exchange, call: Call, limits: Limits) -> None:
+    def __init__(self, upstream: Upstream, reply: Reply, ticket: Ticket, limits: Limits) -> None:
         self.upstream = upstream
         self.status = 0
-        self.headers = b""  # for the client: the upstream's that we pass on, and ours
+        self.our_headers = b""
+        self.headers = b""  # the upstream's that we pass on
         self.body = bytearray()  # of an answer that is not streamed
         self.relay: Relay | None = None  # of one that is
-        self._exchange = exchange
-        self._call = call
+        self._reply = reply
+        self._ticket = ticket
         self._limits = limits
-        self._our_headers = b""
+        self._deadline = 0.0
         self._connection: ClientConnection | None = None
+        self._ended: asyncio.Future[Exception | None] | None = None
         self._sent = False
+        self._withdrawn = False
         self._usage: Usage | None = None
 
-    async def run(self, head: bytes, body: bytes, now: float, our_headers: Callable[[], bytes]) -> None:
+    async def run(
+        self,
+        head: bytes,
+        body: bytes,
+        now: float,
+        deadline: float,
+        our_headers: Callable[[], bytes],
+        on_output: Callable[[Ticket], None],
+    ) -> None:
         """Returns with the upstream's whole answer, or with a stream sent up to its last word."""
-        origin = self.upstream.origin
-        self.upstream.inflight += 1
+        self._deadline, self._on_output = deadline, on_output
+        self._ticket.withdraw = self._withdraw
         try:
-            self._connection = origin.idle_connection() or await origin.connect()
-            self._connection.send(head, body, self)
+            ending = self._send(self.upstream.origin.idle_connection() or await self._connect(), head, body)
             # All that can wait is done from here on, while the engine is already at work.
-            self._sent = True
-            self._our_headers = our_headers()
+            self.our_headers = our_headers()
             self._await_head(now)
-            error = await self._ending()
+            error = await ending
             if isinstance(error, StaleConnection):
-                self._connection = await origin.connect()
-                self._connection.send(head, body, self)
-                self._sent = True
-                error = await self._ending()
+                self._ticket.claim.ending = False
+                error = await self._send(await self._connect(), head, body)
         finally:
-            self.upstream.inflight -= 1
-            self._exchange.throttle(None)
+            self._ticket.withdraw = None
+            self._reply.exchange.throttle(None)
             if self._connection is not None:
                 self._connection.close()
         if error is not None:
@@ -65,24 +77,44 @@ class Attempt:
         """The best that is known of what the engine did, however the attempt ended."""
         if self._usage is not None:
             return self._usage
-        if self.relay is not None and self._exchange.started:
+        if self.relay is not None and self._reply.begun:
             return self.relay.usage()
-        return estimate(self._call.inference) if self._sent and self.status < 300 else NOTHING
+        return estimate(self._ticket.call.inference) if self._sent and self.status < 300 else NOTHING
 
-    def _ending(self) -> asyncio.Future[Exception | None]:
-        self._ended = asyncio.Future()
+    async def _connect(self) -> ClientConnection:
+        try:
+            self._connection = await self.upstream.origin.connect()
+        except TransportError:
+            if not self._withdrawn:
+                raise
+        if self._withdrawn or self._connection is None:
+            raise Withdrawn
+        return self._connection
+
+    def _send(
+        self, connection: ClientConnection, head: bytes, body: bytes
+    ) -> asyncio.Future[Exception | None]:
+        connection.send(head, body, self)
+        self._connection, self._sent, self._ended = connection, True, asyncio.Future()
         return self._ended
+
+    def _withdraw(self) -> None:
+        self._withdrawn, self._usage = True, NOTHING
+        if self._connection is not None:
+            self._connection.close()
+            self._connection = None
+        if self._ended is not None and not self._ended.done():
+            self._ended.set_result(Withdrawn())
 
     def _await_head(self, now: float) -> None:
         due = now + self._limits.upstream_header_timeout
-        if due < self._call.arrived_at + self._limits.max_request_duration:
-            self._exchange.interrupt_at(due, 502, UNSERVED + ": upstream_header_timeout has passed")
+        if due < self._deadline:
+            self._reply.exchange.interrupt_at(due, 502, UNSERVED + ": upstream_header_timeout has passed")
         else:
             self._allow_full_duration()
 
     def _allow_full_duration(self) -> None:
-        due = self._call.arrived_at + self._limits.max_request_duration
-        self._exchange.interrupt_at(due, 502, UNSERVED + ": max_request_duration has passed")
+        self._reply.exchange.interrupt_at(self._deadline, 502, UNSERVED + ": max_request_duration has passed")
 
     # The upstream connection's callbacks
 
@@ -90,14 +122,16 @@ class Attempt:
         self._allow_full_duration()
         self.status = status
         content_type = headers.get(b"content-type")
-        self.headers = self._our_headers
         if content_type:
-            self.headers += b"Content-Type: %b\r\n" % content_type
+            self.headers = b"Content-Type: %b\r\n" % content_type
         if b"cache-control" in headers:
             self.headers += b"Cache-Control: %b\r\n" % headers[b"cache-control"]
         if status == 200 and content_type and content_type[:17].lower() == b"text/event-stream":
-            self.relay = self._call.dialect.relay(self._call.inference, self._limits.max_response_bytes)
-            self._exchange.throttle(self._connection)
+            call = self._ticket.call
+            self.relay = call.dialect.relay(call.inference, self._limits.max_response_bytes)
+            self._reply.exchange.throttle(self._connection)
+        else:
+            self._ticket.claim.ending = True  # the work is done, so closing it would free nothing
 
     def on_body(self, data: bytes) -> None:
         relay = self.relay
@@ -108,10 +142,11 @@ class Attempt:
             return
         events = relay.feed(data)
         if events:
-            if self._exchange.started:
-                self._exchange.write(events)
+            if self._reply.begun:
+                self._reply.write(events)
             else:
-                self.start_stream(events)
+                self._reply.begin_stream(self.our_headers, self.headers, events)
+                self._on_output(self._ticket)
         if relay.ended:
             self._stream_ended(relay)
 
@@ -121,17 +156,15 @@ class Attempt:
             self.on_error(TransportError("the stream ended before [DONE]"))
             return
         if self.status < 300:
-            self._usage = self._call.dialect.usage(self._call.inference, self.body)
+            call = self._ticket.call
+            self._usage = call.dialect.usage(call.inference, self.body)
         self._end(None)
 
     def on_error(self, error: Exception) -> None:
         self._connection = None
-        if not isinstance(error, TooLarge) and not self._exchange.started:
+        if not isinstance(error, TooLarge) and not self._reply.begun:
             self._sent = False  # the engine lost the work, and nobody saw any of it
         self._end(error)
-
-    def start_stream(self, events: bytes) -> None:
-        self._exchange.start(200, self.headers + b"X-Accel-Buffering: no\r\n", events)
 
     def _stream_ended(self, relay: Relay) -> None:
         if relay.fault is not None:
@@ -143,10 +176,11 @@ class Attempt:
             self._usage = relay.usage()
         else:
             self.status = relay.error_status
-            if not self._exchange.started:  # it can still be an ordinary error, with its true status
-                self.relay, self.headers, self.body = None, self._our_headers + JSON, bytearray(relay.error)
+            if not self._reply.begun:  # it can still be an ordinary error, with its true status
+                self.relay, self.headers, self.body = None, JSON, bytearray(relay.error)
         self._end(None)
 
     def _end(self, error: Exception | None) -> None:
-        if not self._ended.done():
+        self._ticket.claim.ending = True
+        if self._ended is not None and not self._ended.done():
             self._ended.set_result(error)

@@ -1,20 +1,22 @@
-"""Gets an admitted call its answer, from one upstream or the next."""
+"""Gets an admitted call its answer: waits for its turn, tries an upstream, and again if it must."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from llmflow.config.settings import Settings
 from llmflow.dialects.sse import data_event
 from llmflow.dialects.stream import DONE
 from llmflow.dialects.usage import NOTHING, BadAnswer, TooLarge, Usage
-from llmflow.errors import CLIENT_LEFT, Refusal
+from llmflow.errors import Refusal
 from llmflow.http.client import ConnectionFailed, TransportError
-from llmflow.http.exchange import Exchange
-from llmflow.proxy.admission import Ticket
-from llmflow.proxy.attempt import UNSERVED, Attempt
+from llmflow.proxy.admission import Admission
+from llmflow.proxy.attempt import UNSERVED, Attempt, Withdrawn
 from llmflow.proxy.meters import Meters
-from llmflow.scheduling.routing import least_in_flight
-from llmflow.upstreams.upstream import Upstream
+from llmflow.proxy.reply import Reply
+from llmflow.proxy.ticket import Ticket
+from llmflow.scheduling.load import Load
+from llmflow.upstreams.upstream import Fleet, Upstream
 
 log = logging.getLogger(__name__)
 
@@ -22,20 +24,29 @@ UNREADABLE = "upstream response unreadable or too large"
 _ACCEPT = {kind: b"Accept: %b\r\n" % kind for kind in (b"application/json", b"text/event-stream")}
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Courier:
+    """What every delivery works with."""
+
+    settings: Settings
+    admission: Admission
+    fleet: Fleet
+    meters: Meters
+    now: Callable[[], float]
+
+
 class Delivery:
     """`fetch` runs up to the answer's last bytes, and `finish` sends them or the reason there are none."""
 
-    def __init__(
-        self, exchange: Exchange, ticket: Ticket, settings: Settings, meters: Meters, now: Callable[[], float]
-    ) -> None:
+    def __init__(self, courier: Courier, reply: Reply, ticket: Ticket, authenticating: float) -> None:
         self.refusal: Refusal | None = None  # set if the call ends without an upstream's answer
-        self._exchange = exchange
+        self._courier = courier
+        self._reply = reply
         self._ticket = ticket
-        self._settings = settings
-        self._meters = meters
-        self._now = now
         self._attempt: Attempt | None = None
-        self._overhead = 0.0
+        self._overhead = authenticating
+        self._first_sent_at = 0.0
+        self._deadline = 0.0
 
     @property
     def status(self) -> int:
@@ -51,65 +62,42 @@ class Delivery:
     def upstream(self) -> str:
         return self._attempt.upstream.origin.address if self._attempt else ""
 
-    async def fetch(self, upstreams: Sequence[Upstream], overhead: float) -> None:
-        call, priority = self._ticket.call, self._ticket.seats.priority
-        body = call.inference.body(call.model.upstream_model, priority)
-        theirs = b"Content-Type: application/json\r\nX-Vllm-Priority: %d\r\nX-Request-Id: %b\r\n%b" % (
-            priority,
-            call.id,
-            _ACCEPT.get(self._exchange.headers.get(b"accept", b""), b""),
-        )
-        started = self._now()
-        self._overhead = overhead + started - call.arrived_at
+    async def fetch(self) -> None:
         try:
-            await self._try_each(upstreams, theirs, body)
+            await self._try_each()
         finally:
-            self._meters.overhead.observe(self._overhead)
-            self._meters.upstream.observe(self._now() - started)
+            if self._ticket.attempted:
+                meters = self._courier.meters
+                meters.overhead.observe(self._overhead)
+                meters.upstream.observe(self._courier.now() - self._first_sent_at)
 
     def finish(self) -> None:
-        exchange, attempt, refusal = self._exchange, self._attempt, self.refusal
-        if refusal is not None:
-            if refusal.status == CLIENT_LEFT:
-                return
-            if exchange.started:
-                exchange.end(data_event(refusal.body()))
-            else:
-                exchange.refuse(refusal)
+        reply, attempt = self._reply, self._attempt
+        if self.refusal is not None:
+            reply.refuse(self.refusal)
         elif attempt is not None:
             if attempt.relay is None:
-                exchange.respond(attempt.status, attempt.headers, attempt.body)
+                reply.respond(attempt.status, attempt.our_headers, attempt.headers, attempt.body)
                 return
-            if not exchange.started:
-                attempt.start_stream(b"")
-            exchange.end(DONE if attempt.relay.error is None else data_event(attempt.relay.error))
+            if not reply.begun:
+                reply.begin_stream(attempt.our_headers, attempt.headers, b"")
+            reply.exchange.end(DONE if attempt.relay.error is None else data_event(attempt.relay.error))
 
-    def _our_headers(self) -> bytes:
-        ticket = self._ticket
-        headers = b"X-Llmflow-Priority: %d\r\n" % ticket.seats.priority
-        if self._settings.expose_overhead_header:
-            headers += b"X-Llmflow-Overhead-Ms: %.3f\r\n" % (self._overhead * 1000)
-        return headers + ticket.key_use.headers(ticket.call.key, self._now())
-
-    async def _try_each(self, upstreams: Sequence[Upstream], theirs: bytes, body: bytes) -> None:
+    async def _try_each(self) -> None:
         """Retries only work that is known not to be running, so a timeout is final."""
-        call = self._ticket.call
-        path = call.dialect.path.encode()
-        tried: list[Upstream] = []
-        suspects: list[Upstream] = []
+        courier, ticket = self._courier, self._ticket
+        tried: list[Load] = []
+        suspects: list[Load] = []
         server_error: Attempt | None = None
-        while len(tried) <= self._settings.retries:
-            now = self._now()
-            upstream = least_in_flight(upstreams, tried, now)
-            if upstream is None:
-                break
-            if tried:
-                self._meters.retries[call.model.name] += 1
-            tried.append(upstream)
-            attempt = self._attempt = Attempt(upstream, self._exchange, call, self._settings.limits)
-            head = upstream.origin.head(b"POST", path) + upstream.authorization + theirs
+        while True:
+            load = await courier.admission.turn(ticket, self._reply.exchange)
+            upstream = courier.fleet.upstreams[load]
+            attempt = self._attempt = Attempt(upstream, self._reply, ticket, courier.settings.limits)
             try:
-                await attempt.run(head, body, now, self._our_headers)
+                await self._run(attempt)
+            except Withdrawn:
+                self._deadline = 0.0  # the time that it lost is not held against it
+                continue
             except TooLarge as error:
                 raise Refusal(502, f"{UNREADABLE}: {error}") from None
             except (TransportError, BadAnswer) as error:
@@ -118,41 +106,79 @@ class Delivery:
                 )
                 failure = Refusal(502, f"{UNREADABLE if attempt.status else UNSERVED}: {error}")
                 if isinstance(error, ConnectionFailed):
-                    upstream.health.unreachable(self._now())
+                    load.health.unreachable(courier.now())
                 else:
-                    suspects.append(upstream)
+                    suspects.append(load)
             else:
                 if attempt.status < 500:
-                    self._served(attempt, suspects, body)
+                    self._served(attempt, suspects)
                     return
                 self._warn(upstream, f"status {attempt.status}")
-                suspects.append(upstream)
+                suspects.append(load)
                 server_error = attempt
-            upstream.health.failed_last = True
-            if self._exchange.started:
+            load.health.failed_last = True
+            tried.append(load)
+            if self._reply.begun:
                 server_error = attempt if server_error is attempt else None
                 break
+            if len(tried) > courier.settings.retries or set(tried) >= set(ticket.claim.stake.zone.loads):
+                break
+            courier.meters.retries[ticket.call.model.name] += 1
+            courier.admission.retry(ticket, tried)
 
-        if len(suspects) == 1:  # a request that several upstreams failed is itself the likelier cause
-            self._blame(suspects, body)
+        # A request that several upstreams failed is itself the likelier cause.
+        self._blame(suspects if len(suspects) == 1 else [])
         if server_error is None:
             raise failure
         self._attempt = server_error
 
-    def _served(self, attempt: Attempt, suspects: list[Upstream], body: bytes) -> None:
+    async def _run(self, attempt: Attempt) -> None:
+        ticket, upstream = self._ticket, attempt.upstream
+        call, priority = ticket.call, ticket.claim.priority
+        body = call.inference.body(call.model.upstream_model, priority)
+        head = b"%b%bContent-Type: application/json\r\nX-Vllm-Priority: %d\r\nX-Request-Id: %b\r\n%b" % (
+            upstream.origin.head(b"POST", call.dialect.path.encode()),
+            upstream.authorization,
+            priority,
+            call.id,
+            _ACCEPT.get(self._reply.exchange.headers.get(b"accept", b""), b""),
+        )
+        now = self._courier.now()
+        if not ticket.attempted:
+            ticket.attempted, self._first_sent_at = True, now
+            self._overhead += now - call.arrived_at - ticket.claim.queued_for
+        self._deadline = self._deadline or now + self._courier.settings.limits.max_request_duration
+        await attempt.run(head, body, now, self._deadline, self._our_headers, self._courier.admission.output)
+
+    def _our_headers(self) -> bytes:
+        ticket, claim = self._ticket, self._ticket.claim
+        headers = b"X-Llmflow-Priority: %d\r\nX-Llmflow-Queue-Ms: %d\r\n" % (
+            claim.priority,
+            round(claim.queued_for * 1000),
+        )
+        if self._courier.settings.expose_overhead_header:
+            headers += b"X-Llmflow-Overhead-Ms: %.3f\r\n" % (self._overhead * 1000)
+        return headers + ticket.key_use.headers(ticket.call.key, self._courier.now())
+
+    def _served(self, attempt: Attempt, suspects: list[Load]) -> None:
+        health = attempt.upstream.load.health
+        recovered = health.failed_last
         if attempt.status < 300:
-            attempt.upstream.health.answered()
+            health.answered()
         elif attempt.status == 401:
             self._warn(attempt.upstream, "status 401: it does not accept the key in key_file")
-        self._blame(suspects, body)
+        if suspects or recovered:
+            self._blame(suspects)
 
-    def _blame(self, suspects: list[Upstream], body: bytes) -> None:
-        for upstream in suspects:
-            upstream.health.failed(hash(body), self._now())
+    def _blame(self, suspects: list[Load]) -> None:
+        call = self._ticket.call
+        for load in suspects:
+            load.health.failed(hash(call.inference.body(call.model.name, 0)), self._courier.now())
+        self._courier.admission.review()
 
     def _warn(self, upstream: Upstream, cause: str) -> None:
         fields = {
-            "request_id": self._exchange.id.decode(),
+            "request_id": self._ticket.call.id.decode(),
             "upstream": upstream.origin.address,
             "cause": cause,
         }

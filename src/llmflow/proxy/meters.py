@@ -18,6 +18,10 @@ class Histogram:
         self.sum += value
 
 
+ByPoolAndOrg = defaultdict[tuple[str, ...], Histogram]
+_WAITS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+
+
 @dataclass(slots=True)
 class Totals:
     by_status: defaultdict[int, int] = field(default_factory=lambda: defaultdict(int))
@@ -37,6 +41,8 @@ class Meters:
         self.retries: Counter[str] = Counter()  # by model
         self.overhead = Histogram(0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1)
         self.upstream = Histogram(0.01, 0.05, 0.1, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+        self.queue_wait: ByPoolAndOrg = defaultdict(lambda: Histogram(0, *_WAITS))
+        self.first_token: ByPoolAndOrg = defaultdict(lambda: Histogram(*_WAITS))
 
     def count(self, record: Record) -> None:
         totals = self.totals[record.team, record.model]

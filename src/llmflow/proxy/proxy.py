@@ -1,4 +1,4 @@
-"""The life of an inference request: authenticate, read, rewrite, admit, deliver, settle."""
+"""The life of an inference request: authenticate, read, rewrite, admit, wait, deliver, settle."""
 
 import asyncio
 from dataclasses import dataclass
@@ -10,13 +10,12 @@ from llmflow.dialects.isolation import Isolation
 from llmflow.dialects.openai import Dialect
 from llmflow.errors import Refusal
 from llmflow.http.exchange import JSON, Exchange
-from llmflow.proxy.admission import Admission, Call
 from llmflow.proxy.authentication import Authenticator
-from llmflow.proxy.delivery import Delivery
-from llmflow.proxy.meters import Meters
+from llmflow.proxy.delivery import Courier, Delivery
+from llmflow.proxy.reply import Reply
+from llmflow.proxy.ticket import Call
 from llmflow.tenancy.keys import Key
 from llmflow.tenancy.tags import request_tags
-from llmflow.upstreams.upstream import Fleet
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -24,9 +23,7 @@ class Proxy:
     settings: Settings
     authenticator: Authenticator
     isolation: Isolation
-    admission: Admission
-    fleet: Fleet
-    meters: Meters
+    courier: Courier
     clock: Clock
 
     async def infer(self, dialect: Dialect, exchange: Exchange) -> None:
@@ -39,11 +36,14 @@ class Proxy:
         )
         exchange.allow_interruption()
 
-        ticket = await self.admission.admit(call)
-        delivery = Delivery(exchange, ticket, self.settings, self.meters, now)
+        admission, reply = self.courier.admission, Reply(exchange)
+        ticket = admission.admit(call)
+        delivery = Delivery(self.courier, reply, ticket, authenticating)
         try:
+            if call.inference.stream:
+                reply.keep_alive(self.settings.limits.heartbeat_interval, self.clock)
             try:
-                await delivery.fetch(self.fleet.by_model[call.model.name], overhead=authenticating)
+                await delivery.fetch()
             except Refusal as refusal:
                 delivery.refusal = refusal
             except asyncio.CancelledError:
@@ -56,7 +56,8 @@ class Proxy:
             raise
         finally:
             # Nothing is awaited after the answer ends, so its client's next request finds all settled.
-            self.admission.settle(ticket, delivery.status, delivery.usage, delivery.upstream)
+            reply.close()
+            admission.settle(ticket, delivery.status, delivery.usage, delivery.upstream)
 
     async def list_models(self, exchange: Exchange) -> None:
         key = await self.authenticator.client(exchange.headers.get(b"authorization"), exchange.peer)
@@ -78,4 +79,4 @@ class Proxy:
             header := exchange.headers.get(settings.tags.header.lower().encode())
         ):
             tags = request_tags(key, header, settings.tags.allowed)
-        return Call(exchange.id, key, model, dialect, inference, tags, arrived_at)
+        return Call(exchange.id, key, model, dialect, inference, tags, len(body), arrived_at)

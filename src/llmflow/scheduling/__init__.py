@@ -1,1 +1,1 @@
-"""Reservations, Fair Tree and routing. No I/O: values and the time go in, a decision comes out."""
+"""Who runs, where, when and at what priority. No I/O: values and the time go in, a decision comes out."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 
+BORROWING = 10  # the best priority of a borrower
 LAST_RANK = 9  # kept for those without a share, so that none of them ties with one that pays
 
 
@@ -24,6 +25,10 @@ def rank(share: float, usage: float, siblings: Iterable[tuple[float, float]]) ->
     return min(steps, LAST_RANK - 1)
 
 
-def priority(*, batch: bool, borrowing_rank: int | None) -> int:
-    """Lower runs first. 0 and 1 are within share; borrowers start at 10, in a band of ten for each rank."""
-    return int(batch) + (0 if borrowing_rank is None else 10 + 10 * borrowing_rank)
+def within_share_priority(*, batch: bool, waits: bool) -> int:
+    """Lower runs first. One that has to wait for room goes ahead of every borrower, but displaces none."""
+    return 2 * waits + batch
+
+
+def borrowing_priority(*, batch: bool, rank: int) -> int:
+    return BORROWING + 10 * rank + batch

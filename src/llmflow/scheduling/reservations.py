@@ -1,7 +1,7 @@
 """A pool's capacity, apportioned over the shares."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fractions import Fraction
 
 # Three shares written 0.333333333333 are meant to fill the pool.
@@ -19,4 +19,14 @@ def apportion(capacity: int, shares: Mapping[str, Fraction]) -> dict[str, int]:
     by_remainder = sorted(quotas, key=lambda org: (seats[org] - quotas[org], org))
     for org in by_remainder[: owned - sum(seats.values())]:
         seats[org] += 1
+    return seats
+
+
+def with_a_seat_each(seats: dict[str, int], owners: Iterable[str]) -> dict[str, int]:
+    """Rounding must not shut a small owner out of a model, so it gets a seat from the largest."""
+    for org in owners:
+        largest = max(seats, key=seats.__getitem__)
+        if not seats[org] and seats[largest] > 1:
+            seats[largest] -= 1
+            seats[org] = 1
     return seats

@@ -1,70 +1,51 @@
-"""Which upstreams may be used, and which of them gets a request."""
+"""Which of its model's engines a request goes to. A tie goes to the first in the configuration."""
 
-import math
-from collections.abc import Collection, Sequence
-from typing import Protocol, TypeVar
+from collections.abc import Sequence
+from itertools import islice
 
-STRIKES = 3
-
-
-class Health:
-    """An upstream's fitness. It starts healthy.
-
-    A failed connection sidelines it for `cooldown`, and so do server errors for three different requests
-    in a row: one request may be at fault itself. A good probe or a good answer brings it back.
-    """
-
-    __slots__ = ("_cooldown", "_probed_well", "_sidelined_until", "_strikes", "failed_last")
-
-    def __init__(self, cooldown: float) -> None:
-        self.failed_last = False  # whoever was at fault
-        self._cooldown = cooldown
-        self._probed_well = True
-        self._sidelined_until = -math.inf
-        self._strikes: set[int] = set()
-
-    def available(self, now: float) -> bool:
-        return self._probed_well and now >= self._sidelined_until
-
-    def probed(self, *, well: bool) -> None:
-        self._probed_well = well
-        if well:
-            self._sidelined_until = -math.inf
-
-    def answered(self) -> None:
-        self._sidelined_until = -math.inf
-        self._strikes.clear()
-        self.failed_last = False
-
-    def unreachable(self, now: float) -> None:
-        self._sidelined_until = now + self._cooldown
-
-    def failed(self, fingerprint: int, now: float) -> None:
-        # Strikes outlive a good probe, so an engine that passes probes and fails requests is out at the next.
-        if len(self._strikes) < STRIKES:
-            self._strikes.add(fingerprint)
-        if len(self._strikes) == STRIKES:
-            self._sidelined_until = now + self._cooldown
+from llmflow.scheduling.claim import Claim
+from llmflow.scheduling.load import Load
+from llmflow.scheduling.reclaim import yielding
 
 
-class Candidate(Protocol):
-    inflight: int
-    health: Health
+def least_loaded(loads: Sequence[Load]) -> Load:
+    return loads[0] if len(loads) == 1 else min(loads, key=_busyness)
 
 
-C = TypeVar("C", bound=Candidate)
+def soonest(loads: Sequence[Load], owner: Claim) -> Load:
+    """For an owner: a vacancy, else where a borrower can give way, else where slots free fastest."""
+    if len(loads) == 1:
+        return loads[0]
+    least = least_loaded(loads)
+    if least.line.vacant:
+        return least
+    by_wait = sorted(loads, key=_wait_for_a_slot)
+    return next((load for load in by_wait if gives_way(load, owner)), by_wait[0])
 
 
-def least_in_flight(upstreams: Sequence[C], tried: Collection[C], now: float) -> C | None:
-    """The least loaded untried upstream, the first on a tie. A sidelined one is better than none.
+def gives_way(load: Load, owner: Claim) -> bool:
+    """Whether it has a vacancy, or a borrower for this owner besides those for the owners ahead."""
+    return load.line.vacant or any(islice(yielding(load, owner), _owners_lined(load), None))
 
-    An upstream that fails quickly always looks idle. So a retry prefers one whose last answer was good,
-    which both serves the request and shows that the failure was the first upstream's fault.
-    """
-    best, best_load = None, (True, True, math.inf)
-    for upstream in upstreams:
-        health = upstream.health
-        load = (not health.available(now), health.failed_last and len(tried) > 0, upstream.inflight)
-        if load < best_load and upstream not in tried:
-            best, best_load = upstream, load
-    return best
+
+def untried(loads: Sequence[Load], tried: Sequence[Load], now: float) -> list[Load]:
+    """The best for a retry. An engine that fails quickly always looks idle, so a good last answer counts."""
+
+    def fitness(load: Load) -> tuple[bool, bool, bool]:
+        return load.health.available(now), not load.health.failed_last, load.open
+
+    left = [load for load in loads if load not in tried]
+    best = max(map(fitness, left), default=None)
+    return [load for load in left if fitness(load) == best]
+
+
+def _busyness(load: Load) -> tuple[bool, int, int]:
+    return not load.line.vacant, load.line.lined, load.line.sequences
+
+
+def _owners_lined(load: Load) -> int:
+    return sum(claim.sequences for claim in load.line.waiting if claim.owner)
+
+
+def _wait_for_a_slot(load: Load) -> tuple[int, float]:
+    return _owners_lined(load), -load.room.ends_per_second

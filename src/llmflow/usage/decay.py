@@ -16,3 +16,4 @@ class PastUsage(Struct, frozen=True):
     cost: float  # nano-GPU-hours
     tokens: float
     at: float  # the Unix time that both are decayed to
+    team: str = ""

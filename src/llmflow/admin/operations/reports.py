@@ -12,7 +12,7 @@ from llmflow.accounting.report import Query, render_report
 from llmflow.admin.fields import Answer, Stamp
 from llmflow.admin.service import Admin
 from llmflow.admin.transactions import Reading
-from llmflow.scheduling.fair_share import Standing
+from llmflow.scheduling.pool import Standing
 from llmflow.store import audit
 from llmflow.store.listings import Page
 from llmflow.tenancy.permissions import Action, reach
@@ -86,6 +86,7 @@ class OrgStanding(Answer):
     reserved: int
     inflight: int
     borrowing: int
+    waiting: int
     inflight_tokens: int
     usage: float
     level_fairshare: Annotated[str, Meta(description='a string, since it may be "+Inf"')]
@@ -97,7 +98,7 @@ async def fairshare(admin: Admin, caller: Caller) -> dict[str, list[OrgStanding]
     seen = reach(caller, Action.READ_ORGS)
     return {
         pool: [_shown(standing) for standing in standings if seen.covers(Place(standing.org))]
-        for pool, standings in admin.pools.standings(admin.clock.monotonic()).items()
+        for pool, standings in admin.scheduler.standings(admin.clock.monotonic()).items()
     }
 
 

@@ -1,0 +1,51 @@
+"""A call, and what it holds from its admission until it is settled."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+
+from msgspec import Struct
+
+from llmflow.config.settings import Model
+from llmflow.dialects.inference import Inference
+from llmflow.dialects.openai import Dialect
+from llmflow.errors import Refusal
+from llmflow.quotas.key_limits import KeyUse
+from llmflow.scheduling.claim import Action, Claim, Order
+from llmflow.tenancy.keys import Key
+
+
+class Call(Struct):
+    """Who asks for what."""
+
+    id: bytes
+    key: Key
+    model: Model
+    dialect: Dialect
+    inference: Inference
+    tags: tuple[str, ...]
+    size: int  # of its body
+    arrived_at: float
+
+
+class Ticket(Struct):
+    """The scheduler's orders land here, and the request's task acts on them when it next runs."""
+
+    call: Call
+    claim: Claim
+    held_tokens: int
+    key_use: KeyUse
+    refusal: Refusal | None = None  # the scheduler's
+    waiter: asyncio.Future[None] | None = None  # while it waits in the queue
+    withdraw: Callable[[], None] | None = None  # closes the attempt under way
+    attempted: bool = False
+
+
+def carry_out(orders: Iterable[Order]) -> None:
+    for action, claim, refusal in orders:
+        ticket: Ticket = claim.holder
+        if action is not Action.SEND:
+            ticket.refusal = refusal
+            if ticket.withdraw is not None:
+                ticket.withdraw()
+        if ticket.waiter is not None and not ticket.waiter.done():
+            ticket.waiter.set_result(None)

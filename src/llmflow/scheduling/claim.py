@@ -1,0 +1,71 @@
+"""A request as the scheduler sees it, and what the scheduler can order done with one."""
+
+from enum import Enum
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from msgspec import Struct
+
+from llmflow.errors import Refusal
+from llmflow.scheduling.fair_share import Team
+from llmflow.scheduling.fair_tree import BORROWING
+
+if TYPE_CHECKING:
+    from llmflow.scheduling.load import Load
+    from llmflow.scheduling.zone import Stake
+
+
+class Claim(Struct, eq=False):
+    stake: "Stake"
+    team: Team
+    key: str
+    sequences: int
+    seats: int
+    prompt_tokens: int  # estimated, over all its sequences
+    batch: bool
+    arrived_at: float
+
+    size: int = 0  # bytes that it keeps in memory while it waits
+    tokens: int = 0  # its prompt and the most output that it asked for
+    holder: Any = None  # whoever carries out its orders
+
+    queued_at: float | None = None  # while it is in the queue
+    queued_for: float = 0.0  # in all
+    reclaims: int = 0
+    left: bool = False
+    moves: int = 0  # from one engine's line to another's
+
+    # Of its latest departure
+    load: "Load | None" = None  # while it is in flight
+    priority: int = 0
+    turn: int = 0  # its place in the order of departures
+    within_share: bool = False
+    owner: bool = False
+    sent_at: float = 0.0
+    reclaim_at: float = 0.0  # for an owner that is still in the engine's line by then
+    lined: bool = False  # believed to wait in the engine
+    running_since: float = 0.0  # believed
+    preempted: bool = False  # believed
+    may_have_run: bool = False  # even if it is lined now, closing it could lose work
+    started: bool = False  # its client has been sent some of the answer
+    ending: bool = False  # set by its holder when there is nothing left to close
+
+    @property
+    def borrowing(self) -> bool:
+        return self.priority >= BORROWING
+
+    @property
+    def returned(self) -> bool:
+        """Of one in the queue: whether it has been at an engine before."""
+        return self.turn > 0
+
+
+class Action(Enum):
+    SEND = "send it to `claim.load`, at `claim.priority`"
+    RECALL = "close it upstream, and wait to send it again"
+    REFUSE = "close it upstream if it is there, and give its client the refusal"
+
+
+class Order(NamedTuple):
+    action: Action
+    claim: Claim
+    refusal: Refusal | None = None

@@ -1,0 +1,45 @@
+"""Whether an upstream may be used."""
+
+import math
+
+STRIKES = 3
+
+
+class Health:
+    """An upstream's fitness. It starts healthy.
+
+    A failed connection sidelines it for `cooldown`, and so do server errors for three different requests
+    in a row: one request may be at fault itself. A good probe or a good answer brings it back.
+    """
+
+    __slots__ = ("_cooldown", "_probed_well", "_sidelined_until", "_strikes", "failed_last")
+
+    def __init__(self, cooldown: float) -> None:
+        self.failed_last = False  # whoever was at fault
+        self._cooldown = cooldown
+        self._probed_well = True
+        self._sidelined_until = -math.inf
+        self._strikes: set[int] = set()
+
+    def available(self, now: float) -> bool:
+        return self._probed_well and now >= self._sidelined_until
+
+    def probed(self, *, well: bool) -> None:
+        self._probed_well = well
+        if well:
+            self._sidelined_until = -math.inf
+
+    def answered(self) -> None:
+        self._sidelined_until = -math.inf
+        self._strikes.clear()
+        self.failed_last = False
+
+    def unreachable(self, now: float) -> None:
+        self._sidelined_until = now + self._cooldown
+
+    def failed(self, fingerprint: int, now: float) -> None:
+        # Strikes outlive a good probe, so an engine that passes probes and fails requests is out at the next.
+        if len(self._strikes) < STRIKES:
+            self._strikes.add(fingerprint)
+        if len(self._strikes) == STRIKES:
+            self._sidelined_until = now + self._cooldown

@@ -1,0 +1,123 @@
+"""One engine as the scheduler sees it: what is in flight there, and whether it has room for more."""
+
+import math
+
+from llmflow.config.settings import Settings, UpstreamSettings
+from llmflow.scheduling.claim import Claim
+from llmflow.scheduling.gauges import Gauges
+from llmflow.scheduling.health import Health
+from llmflow.scheduling.line import Line
+from llmflow.scheduling.room import Room
+
+
+class Load:
+    def __init__(self, upstream: UpstreamSettings, cooldown: float) -> None:
+        self.upstream = upstream
+        self.health = Health(cooldown)
+        self.room = Room()
+        self.line = Line()
+        self.max_inflight = upstream.max_inflight or math.inf
+        self.part = 0.0  # of its pools' capacity, in seats
+        self.seats = 0
+        self.borrowers: dict[Claim, None] = {}  # running or lined, the latest sent last
+        self._proven_seats = 0
+        self._spent = 0  # sequences that have ended, of requests that have not
+
+    @property
+    def inflight(self) -> int:
+        return len(self.line.running) + len(self.line.waiting)
+
+    @property
+    def proven_seats(self) -> float:
+        """What it is known to run at once."""
+        return min(max(self.part, self._proven_seats), self.max_inflight)
+
+    @property
+    def allowance(self) -> float:
+        """Its room in sequences, if each takes one seat."""
+        return min(max(self.part, self.room.size), self.max_inflight)
+
+    @property
+    def open(self) -> bool:
+        """Whether it has room for one more sequence."""
+        sequences = self.line.sequences
+        return (sequences < self.room.size or self.seats < self.part) and sequences < self.max_inflight
+
+    @property
+    def overfull(self) -> bool:
+        """Whether it would have no room, and twice the line that it needs, without the last in its line."""
+        line = self.line
+        if not line.waiting:
+            return False
+        last = line.waiting[-1]
+        full = line.sequences - last.sequences >= self.room.size and self.seats - last.seats >= self.part
+        return full and line.lined - last.sequences >= 2 * self.room.line
+
+    @property
+    def out_of_slots(self) -> bool:
+        return self.room.out_of_slots(past_capacity=self._running_seats() + 1 > self.part)
+
+    def has_room(self, sequences: int) -> bool:
+        """Learnt room takes a request of any size, whose sequences the engine starts as it can.
+
+        Only under `max_inflight` are seats gathered, and then one that is too large gets the engine alone.
+        """
+        held = self.line.sequences
+        return self.open and (held + sequences <= self.max_inflight or not held)
+
+    def add(self, claim: Claim, now: float) -> None:
+        self.line.add(claim, now)
+        self.seats += claim.seats
+        if not claim.within_share:
+            self.borrowers[claim] = None
+
+    def remove(self, claim: Claim, now: float) -> None:
+        if self._spent:  # room had been made for those already
+            spent = min(self._spent, claim.sequences - 1)
+            self._spent -= spent
+            self.shrink(spent)
+        self.line.remove(claim, now)
+        self.room.ended += claim.ending
+        self.seats -= claim.seats
+        if not claim.within_share:
+            del self.borrowers[claim]
+
+    def shrink(self, sequences: int) -> None:
+        """It is about to run this many fewer. The next reading will tell for sure."""
+        if sequences > 0:
+            self.room.size -= sequences
+            self.line.limit = max(1, self.line.limit - sequences)
+
+    def observe(self, gauges: Gauges | None, now: float) -> None:
+        """A reading of its gauges. One that has none has unlimited room, and nothing is known of its line."""
+        line, ended = self.line, self.room.ended
+        if gauges is None:
+            self.room, self._proven_seats, self._spent = Room(), 0, 0
+            self.room.size, self.room.read_at = math.inf, now
+            line.forget(now)
+            return
+        self.room.learn(gauges, line.sequences, now)
+        line.correct(gauges, ended, self.room.peak, now)
+        if gauges.waiting:
+            self._proven_seats = self._running_seats()
+        elif gauges.running >= line.sequences:
+            self._proven_seats = max(self._proven_seats, self.seats)
+        unseen = line.sequences - gauges.running - gauges.waiting
+        self._spent = max(0, min(unseen, line.sequences - self.inflight))
+
+    def _running_seats(self) -> int:
+        return self.seats - sum(claim.seats for claim in self.line.waiting)
+
+
+def loads_by_model(settings: Settings) -> dict[str, list[Load]]:
+    """Models that name the same URL and key share one engine, and so its load and its health."""
+    shared: dict[tuple[str, str, str | None], Load] = {}
+    by_model = {}
+    for model in settings.models.values():
+        loads = {}
+        for upstream in model.upstreams:
+            identity = upstream.base_url, upstream.key, upstream.ca_pem
+            loads[identity] = load = shared.setdefault(identity, Load(upstream, settings.health.cooldown))
+            load.max_inflight = min(load.max_inflight, upstream.max_inflight or math.inf)
+        by_model[model.name] = list(loads.values())
+    return by_model

@@ -1,0 +1,1 @@
+"""A gateway and its engines in virtual time."""

@@ -1,0 +1,162 @@
+"""The policies that can stand in front of the simulated engines."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from llmflow.config.settings import Settings, UpstreamSettings
+from llmflow.scheduling.claim import Action, Claim, Order
+from llmflow.scheduling.fair_tree import BORROWING, borrowing_priority, within_share_priority
+from llmflow.scheduling.load import Load
+from llmflow.scheduling.scheduler import Scheduler
+from llmflow.simulation.cluster.engines import Node, Timeline
+from llmflow.simulation.cluster.request import Request
+from llmflow.simulation.settings import EngineSettings
+from llmflow.usage.cost import Tokens
+
+
+class Gateway(ABC):
+    def __init__(self, settings: Settings, engine: Callable[[UpstreamSettings], EngineSettings]) -> None:
+        self.settings = settings
+        self.timeline = Timeline()
+        self.scheduler = Scheduler(settings, 0.0)
+        self.nodes = {
+            load: Node(engine(load.upstream), self.timeline, self._output, self._end)
+            for load in self.scheduler.engines
+        }
+        self.requests: list[Request] = []
+
+    def submit(self, request: Request) -> None:
+        request.arrived_at = self.timeline.now
+        self.requests.append(request)
+        self._arrive(request, batch=self.settings.models[request.model].model_class == "batch")
+
+    def running(self) -> Counter[str]:
+        """The sequences that the engines are running now, by organisation."""
+        nodes = self.nodes.values()
+        return Counter(node.requests[sequence].org for node in nodes for sequence in node.engine.running)
+
+    @abstractmethod
+    def _arrive(self, request: Request, *, batch: bool) -> None: ...
+
+    @abstractmethod
+    def _leave(self, request: Request, tokens: int) -> None: ...
+
+    def _output(self, request: Request) -> None:  # noqa: B027 - only a queue has a use for it
+        pass
+
+    def _end(self, request: Request) -> None:
+        request.ended_at = self.timeline.now
+        tokens = (
+            Tokens(0, 0, 0) if request.refused else Tokens(request.prompt_tokens, request.output_tokens, 0)
+        )
+        request.cost = self.settings.models[request.model].prices.cost(tokens)
+        self._leave(request, tokens.total)
+        if request.on_end is not None:
+            request.on_end()
+
+
+class NoPriorities(Gateway):
+    """A plain load balancer."""
+
+    def _arrive(self, request: Request, *, batch: bool) -> None:
+        self._send(request, 0)
+
+    def _leave(self, request: Request, tokens: int) -> None:
+        pass
+
+    def _send(self, request: Request, priority: int) -> None:
+        nodes = (self.nodes[load] for load in self.scheduler.loads[request.model])
+        min(nodes, key=lambda node: len(node.requests)).send(request, priority)
+
+
+class PrioritiesOnly(NoPriorities):
+    """The Go gateway's policy: every request goes at once, at a priority that is chosen as it arrives."""
+
+    def __init__(self, settings: Settings, engine: Callable[[UpstreamSettings], EngineSettings]) -> None:
+        super().__init__(settings, engine)
+        self._within_share: Counter[tuple[str, str]] = Counter()  # by pool and organisation
+
+    def _arrive(self, request: Request, *, batch: bool) -> None:
+        name = self.settings.models[request.model].pool
+        pool = self.scheduler.pools[name]
+        account = pool.fair_share.account(request.org)
+        if self._within_share[name, request.org] < pool.whole.stake(account).reserved:
+            self._within_share[name, request.org] += 1
+            self._send(request, within_share_priority(batch=batch, waits=False))
+        else:
+            self._send(request, borrowing_priority(batch=batch, rank=pool.fair_share.rank(account)))
+
+    def _leave(self, request: Request, tokens: int) -> None:
+        name = self.settings.models[request.model].pool
+        pool = self.scheduler.pools[name]
+        account = pool.fair_share.account(request.org)
+        pool.charge(account, account.team(request.team), request.cost, tokens, self.timeline.now)
+        if request.priority < BORROWING:
+            self._within_share[name, request.org] -= 1
+
+
+class Queueing(Gateway):
+    """This gateway: the server's own scheduler, with its orders carried out on the simulated engines."""
+
+    def __init__(self, settings: Settings, engine: Callable[[UpstreamSettings], EngineSettings]) -> None:
+        super().__init__(settings, engine)
+        self._claims: dict[Request, Claim] = {}
+        self._placed: dict[Request, Node] = {}
+        for load in self.nodes:
+            self._look(load)
+
+    def _arrive(self, request: Request, *, batch: bool) -> None:
+        now = self.timeline.now
+        claim = self._claims[request] = self.scheduler.claim(
+            request.model, request.org, request.team, request.key, 1, request.prompt_tokens, batch, now
+        )
+        claim.holder = request
+        self._carry_out(self.scheduler.arrive(claim, now))
+        self._limit_wait(claim)
+
+    def _output(self, request: Request) -> None:
+        self.scheduler.output(self._claims[request], self.timeline.now)
+
+    def _leave(self, request: Request, tokens: int) -> None:
+        claim = self._claims.pop(request)
+        claim.ending = True
+        self._placed.pop(request, None)
+        self._carry_out(self.scheduler.leave(claim, self.timeline.now, request.cost, tokens))
+
+    def _look(self, load: Load) -> None:
+        scheduler, now = self.scheduler, self.timeline.now
+        if scheduler.wants_gauges(load, now):
+            load.observe(self.nodes[load].gauges(), now)
+        self._carry_out(scheduler.look(load, now))
+        self.timeline.after(scheduler.next_look(load, now), partial(self._look, load))
+
+    def _carry_out(self, orders: Iterable[Order]) -> None:
+        for action, claim, _ in orders:
+            request: Request = claim.holder
+            if (node := self._placed.pop(request, None)) is not None:
+                node.close(request)
+            if action is Action.REFUSE:
+                self._refuse(request)
+            elif action is Action.RECALL:
+                self._limit_wait(claim)
+            elif claim.load is not None:
+                node = self._placed[request] = self.nodes[claim.load]
+                node.send(request, claim.priority)
+
+    def _limit_wait(self, claim: Claim) -> None:
+        def give_up() -> None:
+            if claim.queued_at == since:
+                claim.holder.refused = True
+                self._end(claim.holder)
+
+        if (since := claim.queued_at) is not None:
+            self.timeline.after(claim.stake.zone.pool.settings.max_wait, give_up)
+
+    def _refuse(self, request: Request) -> None:
+        request.refused = True
+        self.timeline.after(0.0, partial(self._end, request))  # once the other orders are carried out
+
+
+POLICIES: dict[str, type[Gateway]] = {"none": NoPriorities, "priorities": PrioritiesOnly, "queue": Queueing}

@@ -1,0 +1,79 @@
+"""Reads an engine's gauges when the scheduler wants them, and has it look at the engine's line."""
+
+import logging
+from collections.abc import Callable, Iterable
+
+from llmflow.clock import Clock
+from llmflow.http.client import ConnectionFailed, Origin, TransportError
+from llmflow.scheduling.claim import Order
+from llmflow.scheduling.gauges import Gauges, read_gauges
+from llmflow.scheduling.scheduler import Scheduler
+from llmflow.upstreams.fetch import get
+from llmflow.upstreams.upstream import Upstream
+
+log = logging.getLogger(__name__)
+
+MAX_METRICS_BYTES = 16 << 20  # vLLM's take 67 KB for each data-parallel rank
+TIMEOUT_SECONDS = 2.0
+
+
+class Lookout:
+    def __init__(
+        self,
+        upstream: Upstream,
+        scheduler: Scheduler,
+        carry_out: Callable[[Iterable[Order]], None],
+        clock: Clock,
+    ) -> None:
+        self._load = load = upstream.load
+        self._origin = Origin(load.upstream.base_url, clock, load.upstream.ca_pem)  # its own connection
+        self._head = self._origin.head(b"GET", b"/metrics") + upstream.authorization
+        self._scheduler = scheduler
+        self._carry_out = carry_out
+        self._clock = clock
+        self._warned = False
+
+    async def run(self) -> None:
+        scheduler, load, now = self._scheduler, self._load, self._clock.monotonic
+        try:
+            while True:
+                if scheduler.wants_gauges(load, now()):
+                    await self._read()
+                self._carry_out(scheduler.look(load, now()))
+                await self._clock.sleep(scheduler.next_look(load, now()))
+        finally:
+            self._origin.close()
+
+    async def _read(self) -> None:
+        try:
+            async with self._clock.timeout(TIMEOUT_SECONDS):
+                connection = self._origin.idle_connection() or await self._origin.connect()
+                status, body = await get(connection, self._head, MAX_METRICS_BYTES)
+        except ConnectionFailed:
+            pass  # it is down, which says nothing of its room
+        except TimeoutError:
+            self._missed(f"no answer within {TIMEOUT_SECONDS:g} s")
+        except TransportError as error:
+            self._missed(error.detail)
+        else:
+            if status >= 500:
+                self._missed(f"status {status}")
+            elif status != 200:
+                self._observe(None, f"status {status}")
+            else:
+                self._observe(read_gauges(body), "they are not vLLM's")
+
+    def _missed(self, cause: str) -> None:
+        """What was learnt stands. Forgetting it would empty the whole queue into a struggling engine."""
+        load = self._load
+        if load.room.gauges is None and load.health.available(self._clock.monotonic()):
+            self._observe(None, cause)
+
+    def _observe(self, gauges: Gauges | None, cause: str) -> None:
+        if gauges is None and not self._warned:
+            fields = {"upstream": self._origin.address, "cause": cause}
+            log.warning(
+                "upstream gives no metrics, so its room is not learnt and nothing is reclaimed", extra=fields
+            )
+        self._warned = gauges is None
+        self._load.observe(gauges, self._clock.monotonic())

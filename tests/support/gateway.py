@@ -18,9 +18,10 @@ PRICES = Prices(input=20_000_000, output=200_000_000, cached=2_000_000)
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "hi"}]}
 
 
-def model(*urls, name="m", key=UPSTREAM_KEY, ca_pem=None, **changes):
+def model(*urls, name="m", key=UPSTREAM_KEY, ca_pem=None, max_inflight=None, **changes):
     upstreams = tuple(
-        UpstreamSettings(name=f"u{n}", base_url=url, key=key, ca_pem=ca_pem) for n, url in enumerate(urls)
+        UpstreamSettings(name=f"u{n}", base_url=url, key=key, ca_pem=ca_pem, max_inflight=max_inflight)
+        for n, url in enumerate(urls)
     )
     defaults = {"upstream_model": "served", "pool": "p", "prices": PRICES}
     return Model(name=name, upstreams=upstreams, **defaults | changes)
@@ -122,5 +123,7 @@ class RunningGateway:
             "inflight_tokens",
             "borrowed_fraction",
             "upstream_inflight",
+            "queue_depth",
+            "queue_bytes",
         ):
             assert await self.metric(gauge) == 0, gauge

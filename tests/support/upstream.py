@@ -32,12 +32,14 @@ class Received:
         self.body = body
         self.writer = writer
         self.closed = False  # by the gateway
+        self.answered = False
 
     @property
     def json(self):
         return json.loads(self.body)
 
     def respond(self, status=200, body=None, headers=b""):
+        self.answered = True
         body = {"choices": [], "usage": USAGE} if body is None else body
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
         self.writer.write(
@@ -56,6 +58,7 @@ class Received:
             self.writer.write(b"%x\r\n%b\r\n" % (len(data), data))
 
     def end(self, *events):
+        self.answered = True
         self.send(*events, b"")
 
     def reset(self):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from llmflow.scheduling.claim import Claim
+from llmflow.scheduling.gauges import Gauges
 from llmflow.scheduling.load import Load
 from llmflow.scheduling.zone import Stake
 
@@ -54,11 +55,11 @@ def plan(load: Load, now: float) -> Plan:
     slots = 0 if load.out_of_slots else load.line.sequences  # free ones; the latter is as good as unlimited
     tokens = (1 - gauges.kv_usage) * gauges.kv_tokens
     picker = _Picker(load, now)
-    if gauges.kv_tokens and tokens < sum(claim.prompt_tokens for claim in due):
+    if tokens < sum(_cache_needed(claim, gauges) for claim in due):
         tokens -= picker.growth * GROWTH_SECONDS
     for claim in load.line.waiting[: load.line.waiting.index(due[-1]) + 1]:
         slots -= claim.sequences
-        tokens -= claim.prompt_tokens if gauges.kv_tokens else 0
+        tokens -= _cache_needed(claim, gauges)
         if claim not in due or (slots >= 0 and tokens >= 0):
             continue
         victims = picker.covering(claim, -slots, -tokens)
@@ -70,6 +71,11 @@ def plan(load: Load, now: float) -> Plan:
         slots += sum(victim.sequences for victim in victims)
         tokens += sum(map(picker.footprint, victims))
     return found
+
+
+def _cache_needed(claim: Claim, gauges: Gauges) -> int:
+    """An estimate past the whole cache is of media or of a long list, and says nothing."""
+    return claim.prompt_tokens if claim.prompt_tokens < gauges.kv_tokens else 0
 
 
 def _is_due(owner: Claim, now: float) -> bool:

@@ -8,6 +8,7 @@ from fractions import Fraction
 from llmflow.config.settings import Settings
 from llmflow.scheduling.claim import Claim
 from llmflow.scheduling.fair_share import Account, FairShare, Team
+from llmflow.scheduling.lending import PoolMeter
 from llmflow.scheduling.load import Load
 from llmflow.scheduling.queue import Weights
 from llmflow.scheduling.reservations import apportion, with_a_seat_each
@@ -33,8 +34,15 @@ class Standing:
 
 class Pool:
     def __init__(
-        self, name: str, settings: Settings, loads: Mapping[str, Sequence[Load]], weights: Weights, now: float
+        self,
+        name: str,
+        settings: Settings,
+        loads: Mapping[str, Sequence[Load]],
+        weights: Weights,
+        lending: PoolMeter,
+        now: float,
     ) -> None:
+        self.lending = lending
         self.settings = settings.pools[name]
         own = self.settings.shares
         self.shares = {
@@ -80,6 +88,7 @@ class Pool:
                 zone.stakes[org].reserved = reserved
             if zone is self.whole:
                 owners = [org for org, reserved in seats.items() if reserved]
+        self.lending.update_all(now)
 
     def charge(self, account: Account, team: Team, cost: float, tokens: float, now: float) -> None:
         self.fair_share.charge(account, team, tokens / MILLION if self._counts_tokens else cost / NANO, now)

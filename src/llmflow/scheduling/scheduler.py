@@ -15,6 +15,7 @@ from llmflow.errors import Refusal
 from llmflow.scheduling import reclaim, routing
 from llmflow.scheduling.claim import Action, Claim, Order
 from llmflow.scheduling.fair_tree import borrowing_priority, within_share_priority
+from llmflow.scheduling.lending import Lending
 from llmflow.scheduling.load import Load, loads_by_model
 from llmflow.scheduling.memory import WaitingMemory
 from llmflow.scheduling.pool import Pool, Standing
@@ -32,7 +33,11 @@ class Scheduler:
     def __init__(self, settings: Settings, now: float) -> None:
         self.loads = loads = loads_by_model(settings)
         self.weights = {team: w for org in settings.orgs.values() for team, w in org.weights.items()}
-        self.pools = {name: Pool(name, settings, loads, self.weights, now) for name in settings.pools}
+        self.lending = Lending({org.name: float(1 - org.lend) for org in settings.orgs.values()})
+        self.pools = {
+            name: Pool(name, settings, loads, self.weights, self.lending.pool(name), now)
+            for name in settings.pools
+        }
         self.memory = WaitingMemory(settings.limits.max_waiting_bytes)
         self._zones = {model: zone for pool in self.pools.values() for model, zone in pool.zone_of.items()}
         self._available = {load: True for of_model in loads.values() for load in of_model}
@@ -58,6 +63,7 @@ class Scheduler:
         """Send, queue or refuse it. Whichever it is, it must `leave` in the end."""
         stake = claim.stake
         if stake.owns(claim.seats):
+            self.lending.owners.add(claim)
             return [self._send(claim, stake.zone.usable, now)]
         account, pool = stake.account, stake.zone.pool.settings
         if pool.borrow == "shareholders" and not account.share:
@@ -85,9 +91,12 @@ class Scheduler:
 
     def output(self, claim: Claim, now: float) -> None:
         """Its client is being sent the first of its answer."""
+        if not claim.started:
+            self.lending.waited(claim, now, started=True)
         claim.started = True
         if claim.lined and claim.load is not None:
             claim.load.line.admit(claim, now)
+            self.lending.update(now)
 
     def retry(self, claim: Claim, tried: Sequence[Load], now: float) -> list[Order]:
         """An engine failed it. It has had its turn, so it goes to an untried one without waiting for room."""
@@ -101,6 +110,8 @@ class Scheduler:
         if claim.left:
             raise RuntimeError("a claim left twice")
         claim.left = True
+        if not claim.started:
+            self.lending.left(claim, now)
         claim.stake.zone.pool.charge(claim.stake.account, claim.team, cost, tokens, now)
         orders: list[Order] = []
         if claim.load is not None:
@@ -135,6 +146,7 @@ class Scheduler:
 
     def look(self, load: Load, now: float) -> list[Order]:
         """Act on an engine's latest reading: help those in its line, and fill what room there is."""
+        self.lending.update(now)
         self._review(now)
         orders: list[Order] = []
         if now - load.room.read_at <= 2 * LOOK_SECONDS:  # nothing is closed on an old reading
@@ -232,6 +244,7 @@ class Scheduler:
         claim.preempted = claim.may_have_run = claim.ending = False
         stake.hold(claim, seats)
         load.add(claim, now)
+        self.lending.update(now, stake.meter)
         return Order(Action.SEND, claim)
 
     def _release(self, claim: Claim, now: float) -> None:
@@ -239,6 +252,7 @@ class Scheduler:
         assert load is not None
         load.remove(claim, now)
         claim.stake.hold(claim, -claim.seats)
+        self.lending.update(now, claim.stake.meter)
         if claim.reclaims:
             claim.stake.reclaimed.pop(claim, None)
 

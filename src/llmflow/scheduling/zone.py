@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from llmflow.scheduling.claim import Claim
 from llmflow.scheduling.fair_share import Account
+from llmflow.scheduling.lending import Meter
 from llmflow.scheduling.load import Load
 from llmflow.scheduling.queue import Queue, Weights
 
@@ -30,6 +31,7 @@ class Stake:
         "ends",
         "held",
         "lined",
+        "meter",
         "queue",
         "reclaimed",
         "reserved",
@@ -42,6 +44,7 @@ class Stake:
         self.zone = zone
         self.account = account
         self.chain: tuple[Stake, ...] = (self, *(outer.stake(account) for outer in zone.outer))
+        self.meter: Meter = self.chain[1].meter if zone.outer else zone.pool.lending.meter(self)
         self.reserved = 0
         self.held = 0
         self.within_share = 0  # of those held
@@ -67,6 +70,7 @@ class Stake:
                 stake.within_share += seats
 
     def count_lined(self, seats: int) -> None:
+        self.zone.pool.lending.moved.add(self.meter)
         for stake in self.chain:
             stake.lined += seats
             if not stake.lined or stake.held - stake.lined >= stake.reserved:

@@ -9,7 +9,9 @@ from typing import Self
 from llmflow.accounting.alerts import Alerts
 from llmflow.accounting.budgets import Budgets
 from llmflow.accounting.channels import channels_of
+from llmflow.accounting.lending_log import LendingLog
 from llmflow.accounting.recorder import Recorder
+from llmflow.accounting.weights import Weights
 from llmflow.admin.api import admin_handler
 from llmflow.admin.metrics import Metrics
 from llmflow.admin.service import Admin
@@ -58,6 +60,8 @@ class Gateway:
         self.recorder = Recorder(store, settings, clock)
         self.alerts = Alerts(store, channels_of(settings.alerts), clock)
         self.budgets = Budgets(store, self.recorder, self.alerts, settings, clock)
+        self.lending = LendingLog(self.scheduler.lending, store, clock)
+        self.weights = Weights(self.scheduler.weights, store, settings.budget_refresh, clock)
         self.admission = Admission(self.scheduler, self.budgets, self.recorder, self.meters, clock)
         self.authenticator = Authenticator(settings, store, self.meters, clock)
         self.server = Server(self._router(), _server_limits(settings), clock, new_request_id)
@@ -75,6 +79,7 @@ class Gateway:
             await store.close()
             raise
         jobs = [gateway.recorder.run(), gateway.budgets.run(), gateway.alerts.run()]
+        jobs += [gateway.lending.run(), gateway.weights.run()]
         for upstream in gateway.fleet.upstreams.values():
             jobs.append(probes.watch(upstream, settings.health, gateway.admission.review, clock))
             jobs.append(Lookout(upstream, gateway.scheduler, carry_out, clock).run())
@@ -95,8 +100,10 @@ class Gateway:
         try:
             async with self.clock.timeout(FLUSH_SECONDS):
                 await self.recorder.flush()
+                await self.lending.flush()
         except TimeoutError:
             log.error("records could not be stored", extra={"records": self.recorder.queue_length})
+        self.lending.close()
         await self.store.close()
         return drained and not self.recorder.queue_length
 
@@ -105,6 +112,7 @@ class Gateway:
             await self.store.tenancy.declare(self.settings.orgs.values())
             history = await self.store.records.past_usage()
             await self.budgets.refresh()
+            await self.weights.refresh()
         except StoreUnavailable as error:
             raise OperatorError(f"the store cannot be used: {error}") from None
         self.scheduler.restore(history, self.clock.time(), self.clock.monotonic())
@@ -155,6 +163,7 @@ class Gateway:
             store=self.store,
             key_cache=self.authenticator.cache,
             budgets=self.budgets,
+            weights=self.weights,
             scheduler=self.scheduler,
             clock=clock,
         )

@@ -29,6 +29,11 @@ BODIES = [
     ("PUT /users/u/roles", {"role": "viewer", "team": "a"}, {"role": ["root", "", None], "team": NAMES}),
     ("PUT /teams/a/models", {}, {"models": ["m", ["none"], ["m\0"], [None], [""]]}),
     ("PUT /teams/a/ceilings", {}, {"rpm": LIMITS, "max_keys": LIMITS, "tags": [["a b"]]}),
+    (
+        "PUT /teams/a/weight",
+        {"weight": 2, "expires_at": "2026-11-01T00:00:00Z"},
+        {"weight": [0, 1, 1_000_001, None, *AMOUNTS], "expires_at": [*TIMES, None, "2027-11-01T00:00:00Z"]},
+    ),
     ("POST /keys", {"team": "a"}, {"expires_at": TIMES, "owner": NAMES[1:], "models": [["none"]]}),
     ("PATCH /keys/{key}", {}, {"tpm": LIMITS, "expires_at": TIMES, "name": ["\0", "é" * 65], "team": ["b"]}),
     ("POST /keys/{key}/rotate", {}, {"grace_period": ["721h", "-1h", "1d", "9" * 99 + "h", "\0", 5]}),
@@ -62,6 +67,10 @@ QUERIES = {
     "GET /usage.csv?from=2026-11-01&to=2026-11-01": "from",
     f"GET /spend?{OCTOBER}&group_by=colour": "colour",
     f"GET /spend?{OCTOBER}&format=xml": "format",
+    "GET /lending?from=2026-10-01T08:00:00Z&to=2026-11-01": "from",
+    "GET /lending?from=2026-10-01&to=2026-11-01T00:00:00%2B01:00": "to",
+    f"GET /lending?{OCTOBER}&by=week": "by",
+    f"GET /lending?{OCTOBER}&format=table": "format",
 }
 
 

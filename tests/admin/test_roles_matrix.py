@@ -42,6 +42,7 @@ READERS = {
     "a2": "proxy-viewer org-admin org-viewer two-teams",
     "b": "proxy-viewer two-teams",
 }
+RAISE = {"weight": 2, "expires_at": "2026-11-01T00:00:00Z"}
 
 
 class Probe(NamedTuple):
@@ -85,6 +86,9 @@ PROBES = [
     Probe("PUT /teams/{team}/models", TEAM_ADMINS, Action.RUN_TEAMS, {"models": ["m"]}),
     Probe("GET /teams/{team}/ceilings", READERS, Action.READ_TEAMS),
     Probe("PUT /teams/{team}/ceilings", TEAM_ADMINS, Action.RUN_TEAMS, {"rpm": 1}),
+    Probe("GET /teams/{team}/weight", READERS, Action.READ_TEAMS),
+    Probe("PUT /teams/{team}/weight", ORG_ADMINS, Action.RAISE_WEIGHTS, RAISE),
+    Probe("DELETE /teams/{team}/weight", ORG_ADMINS, Action.RAISE_WEIGHTS),
     Probe("POST /keys", MEMBERS, Action.CREATE_KEYS, {"team": "{team}"}),
     Probe("POST /keys", TEAM_ADMINS, Action.CHANGE_KEYS, {"team": "{team}", "owner": "in-{team}"}),
     Probe("PATCH /keys/{key_id}", TEAM_ADMINS, Action.CHANGE_KEYS, {"rpm": 1}),
@@ -126,7 +130,7 @@ SEEN = {
     "nobody":       ("",    "",       "",            ""),
 }  # fmt: skip
 LISTINGS = ["whoami", "users", "users/{user}/roles", "orgs", "teams", "keys", "budgets", "spend", "usage.csv"]
-LISTINGS += ["fairshare", "audit"]
+LISTINGS += ["lending", "fairshare", "audit"]
 
 
 class World(NamedTuple):
@@ -143,6 +147,7 @@ async def world(admin):
         await admin.user(f"in-{team}", f"member {team}")
         [tokens[team]] = await admin.column(f"/users/in-{team}/tokens", "id")
         await admin(f"POST /teams/{team}/projects", {"name": "p"})
+        await admin(f"PUT /teams/{team}/weight", RAISE)
         keys[team] = await admin.key(team, name=team, owner=f"in-{team}")
         for kind, name in ("team", team), ("project", f"{team}/p"), ("user", f"in-{team}"):
             await admin.budget(kind, name)
@@ -233,10 +238,12 @@ async def test_another_organisations_names_cannot_be_told_from_unknown_ones(admi
             assert (unknown.status_code, unknown.text) == (403, foreign.text), (caller, probe)
 
 
-async def test_every_listing_by_every_role(admin, world):
+async def test_every_listing_by_every_role(admin, world, clock):
     for key in world.keys.values():
         assert await admin.chat(key) == 200
     await admin.settled()
+    clock.advance(1)
+    await admin.running.gateway.lending.flush()
 
     for caller, row in SEEN.items():
         orgs, teams, key_names, people = (cell.split() for cell in row)
@@ -252,6 +259,9 @@ async def test_every_listing_by_every_role(admin, world):
         assert await admin.column("/keys", "id", by) == key_ids, caller
         in_b = sorted(key["id"] for key in keys if key["team"] == "b")
         assert await admin.column("/keys?team=b", "id", by) == in_b, caller
+
+        lending = await admin(f"GET /lending?{OCTOBER}", by=by)
+        assert [row["org"] for row in lending["rows"]] == (["A", "B"] if orgs else []), caller
 
         spend = await admin(f"GET /spend?{OCTOBER}&group_by=key", by=by)
         assert [row["key"] for row in spend["rows"]] == key_ids, caller

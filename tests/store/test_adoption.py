@@ -135,7 +135,7 @@ async def test_fair_share_resumes_with_the_configured_half_life(start, half_life
     past, *_ = await store.records.past_usage()
     await store.close()
 
-    assert past == PastUsage("p", "A", 1e8 + 2e8 * left, 120 + 120 * left, OCTOBER_15)
+    assert past == PastUsage("p", "A", 1e8 + 2e8 * left, 120 + 120 * left, OCTOBER_15, "a")
 
 
 async def test_an_old_key_works_through_a_gateway(go, start_gateway, upstream):

@@ -5,6 +5,7 @@ import pytest
 from msgspec.structs import replace
 from sqlalchemy import select
 
+from llmflow.store.bulk import insert_new
 from llmflow.store.errors import Rejected, StoreUnavailable
 from llmflow.store.schema import DAILY_TOTALS, past_usage, usage
 from llmflow.usage.cost import Prices, Tokens
@@ -48,7 +49,7 @@ async def test_a_request_id_counts_once_in_every_sum(store):
     for period in OCTOBER, (OCTOBER_15, OCTOBER_15 + 1):
         assert await store.records.spend(*period, ["org"]) == {("etabA",): (3, 300, 60, 120, 111, 0)}
         assert await store.records.spend(*period, ["key"]) == {("k_1",): (3, 300, 60, 120, 111, 0)}
-    assert await store.records.past_usage() == [PastUsage("b300", "etabA", 111, 360, OCTOBER_15)]
+    assert await store.records.past_usage() == [PastUsage("b300", "etabA", 111, 360, OCTOBER_15, "lab-nlp")]
 
 
 async def test_a_batch_may_be_larger_than_one_statement(store):
@@ -83,17 +84,34 @@ async def test_a_rejected_batch_leaves_nothing_behind(store, sql, fault):
     assert [sql(select(table)) for table in (usage, past_usage, *DAILY_TOTALS)] == [[]] * 4
 
 
-async def test_past_usage_decays_by_pool_and_org(store, clock):
+async def test_past_usage_decays_by_pool_and_team(store, clock):
     assert await store.records.past_usage() == []
-    await store.records.add([record(cost=800), record(cost=7, org="etabB"), record(cost=9, pool="a")], WEEK)
+    others = record(cost=7, org="etabB", team="lab-chem"), record(cost=5, team="lab-vision")
+    await store.records.add([record(cost=800), record(cost=9, pool="a"), *others], WEEK)
     clock.advance(2 * WEEK)
     await store.records.add([record(cost=60, ended_at=clock.time() - WEEK)], WEEK)
 
     assert await store.records.past_usage() == [
-        PastUsage("a", "etabA", 9, 120, OCTOBER_15),
-        PastUsage("b300", "etabA", 200 + 30, 30 + 60, OCTOBER_15 + 2 * WEEK),
-        PastUsage("b300", "etabB", 7, 120, OCTOBER_15),
+        PastUsage("a", "etabA", 9, 120, OCTOBER_15, "lab-nlp"),
+        PastUsage("b300", "etabA", 200 + 30, 30 + 60, OCTOBER_15 + 2 * WEEK, "lab-nlp"),
+        PastUsage("b300", "etabA", 5, 120, OCTOBER_15, "lab-vision"),
+        PastUsage("b300", "etabB", 7, 120, OCTOBER_15, "lab-chem"),
     ]
+
+
+async def test_a_batch_leaves_other_teams_past_usage_alone(store, monkeypatch):
+    await store.records.add([record(team=f"t{n}") for n in range(600)], WEEK)
+    written = []
+
+    def noting(connection, columns, rows, unique):
+        written.extend(row[0] for row in rows)
+        return insert_new(connection, columns, rows, unique)
+
+    monkeypatch.setattr("llmflow.store.past_usage.insert_new", noting)
+    await store.records.add([record(team="t7")], WEEK)
+
+    assert written == ["t7"]
+    assert len(await store.records.past_usage()) == 600
 
 
 async def test_past_usage_survives_stamps_out_of_order_and_a_clock_set_back(store, clock):

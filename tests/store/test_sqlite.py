@@ -40,7 +40,7 @@ async def test_everything_survives_a_restart(path, clock):
     assert await store.keys.find(b"hash") == Key(
         id="k_1", org="etabB", team="lab-chem", last_used_at=OCTOBER_15
     )
-    assert await store.records.past_usage() == [PastUsage("b300", "etabA", 5280, 120, OCTOBER_15)]
+    assert await store.records.past_usage() == [PastUsage("b300", "etabA", 5280, 120, OCTOBER_15, "lab-nlp")]
     assert await store.records.spend(*OCTOBER, []) == {(): (1, 100, 20, 40, 5280, 0)}
     assert files_in(path.parent) == {path.name + suffix: 0o600 for suffix in ("", "-wal", "-shm")}
     await store.close()

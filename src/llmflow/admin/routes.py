@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta
 
-from llmflow.admin.operations import budgets, keys, orgs, reports, teams, users
+from llmflow.admin.operations import budgets, keys, lending, orgs, reports, teams, users, weights
 
 REQUIRED = inspect.Parameter.empty
 
@@ -97,6 +97,9 @@ ROUTES = (
     Route("PUT", "/teams/{team}/models", teams.set_models),
     Route("GET", "/teams/{team}/ceilings", teams.get_ceilings),
     Route("PUT", "/teams/{team}/ceilings", teams.set_ceilings),
+    Route("GET", "/teams/{team}/weight", weights.get_weight),
+    Route("PUT", "/teams/{team}/weight", weights.raise_weight),
+    Route("DELETE", "/teams/{team}/weight", weights.withdraw_weight),
     Route("GET", "/keys", keys.list_keys),
     Route("POST", "/keys", keys.create_key),
     Route("PATCH", "/keys/{key_id}", keys.change_key),
@@ -108,6 +111,7 @@ ROUTES = (
     Route("POST", "/budgets/increase", budgets.increase_budget),
     Route("GET", "/spend", reports.spend),
     Route("GET", "/usage.csv", reports.usage_csv),
+    Route("GET", "/lending", lending.report_lending),
     Route("GET", "/fairshare", reports.fairshare),
     Route("GET", "/audit", reports.list_audit),
 )

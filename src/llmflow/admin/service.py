@@ -9,6 +9,7 @@ import msgspec
 from sqlalchemy import Connection
 
 from llmflow.accounting.budgets import Budgets
+from llmflow.accounting.weights import Weights
 from llmflow.admin.transactions import Change, Reading, Site
 from llmflow.clock import Clock
 from llmflow.errors import Refusal
@@ -33,6 +34,7 @@ class Admin:
     store: Store
     key_cache: KeyCache
     budgets: Budgets
+    weights: Weights
     scheduler: Scheduler
     clock: Clock
 
@@ -55,6 +57,8 @@ class Admin:
                     self.key_cache.invalidate(scope, self.clock.monotonic())
                 for scope in tuple(change.budgets_on):
                     await self.budgets.reload(scope)
+                if change.weights_of:
+                    await self.weights.reload()
 
     async def read(self, caller: Caller, operation: Callable[[Reading], T]) -> T:
         return await self.store.reads.run(

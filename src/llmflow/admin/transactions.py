@@ -23,11 +23,17 @@ class Site:
     shares: Mapping[str, float]
     models: tuple[str, ...]
     header_tags: frozenset[str]
+    weights: Mapping[str, float]
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
         shares = {org.name: float(org.share) for org in settings.orgs.values()}
-        return cls(shares, tuple(settings.models), settings.tags.allowed if settings.tags else frozenset())
+        weights = {team: weight for org in settings.orgs.values() for team, weight in org.weights.items()}
+        header_tags = settings.tags.allowed if settings.tags else frozenset()
+        return cls(shares, tuple(settings.models), header_tags, weights)
+
+    def weight(self, team: str) -> float:
+        return self.weights.get(team, 1.0)
 
     def check_models(self, models: tuple[str, ...]) -> None:
         for model in models:
@@ -80,6 +86,7 @@ class Change(Reading):
     # What the gateway holds in memory and must read again when the transaction ends.
     keys_under: set[Scope] = field(default_factory=set)
     budgets_on: set[Scope] = field(default_factory=set)
+    weights_of: set[str] = field(default_factory=set)
 
     def audit(self, action: str, target: str, place: Place, details: object = None) -> None:
         """`place` decides who may read the entry."""

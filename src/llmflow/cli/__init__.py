@@ -8,6 +8,7 @@ from llmflow.cli.calibrate import calibrate
 from llmflow.cli.check_config import check_config
 from llmflow.cli.demo import demo
 from llmflow.cli.export import export
+from llmflow.cli.lending import lending
 from llmflow.cli.reconcile import reconcile
 from llmflow.cli.serve import serve
 from llmflow.cli.store import store
@@ -16,7 +17,7 @@ from llmflow.errors import OperatorError
 
 
 @click.group(
-    commands=[calibrate, check_config, demo, export, reconcile, serve, store, version],
+    commands=[calibrate, check_config, demo, export, lending, reconcile, serve, store, version],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 def cli() -> None:

@@ -14,20 +14,22 @@ from sqlalchemy import Column, Connection
 ROWS_PER_STATEMENT = 256  # a fraction of a millisecond to bind, and far under any limit on parameters
 
 
-def insert_new(connection: Connection, columns: Sequence[Column[Any]], rows: Sequence[Sequence[Any]]) -> int:
-    """Insert the rows whose first column, a unique one, is not stored yet. Returns their number."""
+def insert_new(
+    connection: Connection, columns: Sequence[Column[Any]], rows: Sequence[Sequence[Any]], unique: int = 1
+) -> int:
+    """Insert the rows whose key, their first `unique` columns, is not stored yet. Returns their number."""
     dialect, width = connection.dialect, len(columns)
     table, names = columns[0].table.name, [column.name for column in columns]
     source_of = _as_parameters if dialect.name == "sqlite" else _as_json
     converters = [column.type.dialect_impl(dialect).bind_processor(dialect) for column in columns]
-    inserted = 0
+    key, inserted = ",".join(names[:unique]), 0
     for start in range(0, len(rows), ROWS_PER_STATEMENT):
         values = list(chain.from_iterable(rows[start : start + ROWS_PER_STATEMENT]))
         for index, convert in enumerate(converters):
             if convert:
                 values[index::width] = map(convert, values[index::width])
         source, parameters = source_of(table, names, values)
-        statement = f"INSERT INTO {table} ({','.join(names)}) {source} ON CONFLICT ({names[0]}) DO NOTHING"
+        statement = f"INSERT INTO {table} ({','.join(names)}) {source} ON CONFLICT ({key}) DO NOTHING"
         inserted += connection.exec_driver_sql(statement, parameters).rowcount
     return inserted
 

@@ -1,44 +1,46 @@
-"""Fair-share usage, kept as one decayed sum for each pool and organisation so that a start reads little."""
+"""Fair-share usage, kept as one decayed sum for each team and pool so that a start reads little."""
 
 from collections import defaultdict
 from collections.abc import Iterable
 
-from msgspec.structs import astuple
 from sqlalchemy import Connection, bindparam, select
 
+from llmflow.store.bulk import insert_new
 from llmflow.store.schema import past_usage
 from llmflow.usage.decay import PastUsage, decayed
 from llmflow.usage.record import Record
 
-_ALL = select(past_usage)
-_DELETE = past_usage.delete().where(
-    past_usage.c.pool == bindparam("pool"), past_usage.c.org == bindparam("org")
+_ALL = select(*past_usage.c["pool", "org", "cost_nano", "tokens", "decayed_to", "team"])
+_TAKE = (
+    past_usage.delete()
+    .where(past_usage.c.team.in_(bindparam("teams", expanding=True)))
+    .returning(*past_usage.c)
 )
 
 
 def read(connection: Connection) -> list[PastUsage]:
-    return sorted((PastUsage(*row) for row in connection.execute(_ALL).all()), key=astuple)
+    history = [PastUsage(*row) for row in connection.execute(_ALL).all()]
+    return sorted(history, key=lambda past: (past.pool, past.org, past.team))
 
 
 def fold(connection: Connection, records: Iterable[Record], now: float, half_life: float) -> None:
-    """Add `records`, of which there is at least one, to the sums.
+    """Add `records`, of which there is at least one, to the sums. Only their teams' rows are touched.
 
     All is decayed to the present, not to the latest record. So the order of the records does not
     matter, and one stamped in the future cannot age those that follow it.
     """
-    cost: dict[tuple[str, str], float] = defaultdict(float)
-    tokens: dict[tuple[str, str], float] = defaultdict(float)
+    cost: dict[tuple[str, str, str], float] = defaultdict(float)
+    tokens: dict[tuple[str, str, str], float] = defaultdict(float)
     for record in records:
-        scope, left = (record.pool, record.org), decayed(1.0, now - record.ended_at, half_life)
+        scope, left = (record.team, record.pool, record.org), decayed(1.0, now - record.ended_at, half_life)
         cost[scope] += record.cost * left
         tokens[scope] += record.tokens.total * left
-    for past in read(connection):
-        if (scope := (past.pool, past.org)) in cost:
-            cost[scope] += decayed(past.cost, now - past.at, half_life)
-            tokens[scope] += decayed(past.tokens, now - past.at, half_life)
-    rows = [
-        {"pool": pool, "org": org, "cost_nano": amount, "tokens": tokens[pool, org], "decayed_to": now}
-        for (pool, org), amount in cost.items()
-    ]
-    connection.execute(_DELETE, rows)
-    connection.execute(past_usage.insert(), rows)
+    rows = []
+    for past in connection.execute(_TAKE, {"teams": list({team for team, _, _ in cost})}).all():
+        if (scope := (past.team, past.pool, past.org)) in cost:
+            cost[scope] += decayed(past.cost_nano, now - past.decayed_to, half_life)
+            tokens[scope] += decayed(past.tokens, now - past.decayed_to, half_life)
+        else:  # the team's use of another pool
+            rows.append(tuple(past))
+    rows += [(*scope, amount, tokens[scope], now) for scope, amount in cost.items()]
+    insert_new(connection, list(past_usage.c), rows, unique=len(past_usage.primary_key))

@@ -43,7 +43,7 @@ class Records:
         return await self._writes.run(lambda connection: self._add(connection, records, now, half_life))
 
     async def past_usage(self) -> list[PastUsage]:
-        """By pool, then organisation."""
+        """By pool, then organisation, then team."""
         return await self._reads.run(past_usage.read)
 
     async def spend(self, start: float, end: float, group_by: Sequence[str]) -> dict[tuple[str, ...], Spend]:

@@ -87,6 +87,15 @@ team_ceilings = Table(
     *_required(Tags, "tags"),
 )
 
+# A row may outlast its `expires_at`, and then means nothing.
+raised_weights = Table(
+    "llmflow_raised_weights",
+    metadata,
+    Column("team", Text, ForeignKey(teams.c.name), primary_key=True),
+    *_required(Double, "weight"),
+    *_required(Instant, "expires_at"),
+)
+
 projects = Table(
     "llmflow_projects",
     metadata,
@@ -223,8 +232,24 @@ period_totals = Table(
 past_usage = Table(
     "llmflow_past_usage",
     metadata,
+    Column("team", Text, primary_key=True),  # first, so that a batch finds its teams' rows alone
     Column("pool", Text, primary_key=True),
     Column("org", Text, primary_key=True),
     *_required(Double, "cost_nano", "tokens"),
     *_required(Instant, "decayed_to"),
+)
+
+# The figures are those of `scheduling.lending.Sums`, in its order. A day is the sum of its sheets.
+lending = Table(
+    "llmflow_lending",
+    metadata,
+    *_required(Integer, "day"),
+    *_required(Text, "sheet", "pool", "org"),
+    *_required(Double, "reserved", "used", "lent", "borrowed", "spare"),
+    *_required(BigInteger, "owner_requests", "owner_prompt", "owner_gave_up"),
+    *_required(Double, "owner_seconds", "owner_longest"),
+    *_required(BigInteger, "queued_requests", "queued_prompt", "queued_gave_up"),
+    *_required(Double, "queued_seconds", "queued_longest"),
+    PrimaryKeyConstraint("day", "sheet", "pool", "org"),
+    sqlite_with_rowid=False,
 )

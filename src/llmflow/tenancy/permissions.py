@@ -13,9 +13,10 @@ class Action(Enum):
 
     READ_ORGS = "read organisations and their fair share"
     MANAGE_ORGS = "create or disable organisations"
-    READ_TEAMS = "read teams, their projects, model lists and ceilings"
+    READ_TEAMS = "read teams, their projects, model lists, ceilings and weights"
     MANAGE_TEAMS = "create or disable teams"
     RUN_TEAMS = "manage a team's projects, model list and ceilings"
+    RAISE_WEIGHTS = "raise a team's weight"
     READ_KEYS = "read keys"
     CREATE_KEYS = "create keys"
     REVOKE_KEYS = "revoke or rotate keys"
@@ -34,6 +35,7 @@ class Action(Enum):
     SET_TEAM_BUDGETS = "set team budgets"
     SET_BUDGETS_IN_TEAMS = "set project and key budgets"
     READ_SPEND = "read spend"
+    READ_LENDING = "read the lending report, with the rows of co-owners"
     READ_AUDIT = "read the audit trail"
 
 
@@ -54,6 +56,7 @@ RULES = {
     Action.READ_TEAMS: Rule((*_READERS, "member")),
     Action.MANAGE_TEAMS: Rule(_ORG_ADMINS),
     Action.RUN_TEAMS: Rule(_ADMINS),
+    Action.RAISE_WEIGHTS: Rule(_ORG_ADMINS),
     Action.READ_KEYS: Rule(_READERS, members_own=True),
     Action.CREATE_KEYS: Rule((*_ADMINS, "member")),
     Action.REVOKE_KEYS: Rule(_ADMINS, members_own=True),
@@ -72,6 +75,7 @@ RULES = {
     Action.SET_TEAM_BUDGETS: Rule(_ORG_ADMINS),
     Action.SET_BUDGETS_IN_TEAMS: Rule(_ADMINS),
     Action.READ_SPEND: Rule(_READERS, members_own=True),
+    Action.READ_LENDING: Rule((*_ORG_ADMINS, "proxy_viewer", "viewer")),
     Action.READ_AUDIT: Rule((*_ADMINS, "proxy_viewer"), users_own=True),
 }
 

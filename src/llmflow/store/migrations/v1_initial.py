@@ -22,6 +22,7 @@ def upgrade(op: "Operations") -> None:
     _budgets(op)
     _usage(op)
     _sums(op)
+    _lending(op)
 
 
 def _tenancy(op: "Operations") -> None:
@@ -76,6 +77,12 @@ def _administration(op: "Operations") -> None:
         sa.Column("team", _TEXT, sa.ForeignKey("llmflow_teams.name"), primary_key=True),
         *_required(sa.BigInteger, "rpm", "tpm", "max_inflight", "max_keys"),
         *_required(_TAGS, "tags"),
+    )
+    op.create_table(
+        "llmflow_raised_weights",
+        sa.Column("team", _TEXT, sa.ForeignKey("llmflow_teams.name"), primary_key=True),
+        *_required(sa.Double, "weight"),
+        *_required(_INSTANT, "expires_at"),
     )
     op.create_table(
         "llmflow_users",
@@ -173,10 +180,26 @@ def _sums(op: "Operations") -> None:
     )
     op.create_table(
         "llmflow_past_usage",
+        sa.Column("team", _TEXT, primary_key=True),
         sa.Column("pool", _TEXT, primary_key=True),
         sa.Column("org", _TEXT, primary_key=True),
         *_required(sa.Double, "cost_nano", "tokens"),
         *_required(_INSTANT, "decayed_to"),
+    )
+
+
+def _lending(op: "Operations") -> None:
+    op.create_table(
+        "llmflow_lending",
+        *_required(sa.Integer, "day"),
+        *_required(_TEXT, "sheet", "pool", "org"),
+        *_required(sa.Double, "reserved", "used", "lent", "borrowed", "spare"),
+        *_required(sa.BigInteger, "owner_requests", "owner_prompt", "owner_gave_up"),
+        *_required(sa.Double, "owner_seconds", "owner_longest"),
+        *_required(sa.BigInteger, "queued_requests", "queued_prompt", "queued_gave_up"),
+        *_required(sa.Double, "queued_seconds", "queued_longest"),
+        sa.PrimaryKeyConstraint("day", "sheet", "pool", "org"),
+        sqlite_with_rowid=False,
     )
 
 

@@ -40,12 +40,12 @@ _INDEXES_AND_SEQUENCES = text("""
 
 # As `past_usage.fold` sums it. The exponent is capped because an underflow is an error here.
 _PAST_USAGE = text("""
-    INSERT INTO llmflow_past_usage (pool, org, cost_nano, tokens, decayed_to)
-    SELECT pool, org, sum(cost_nano * kept), sum((prompt_tokens + completion_tokens) * kept),
+    INSERT INTO llmflow_past_usage (team, pool, org, cost_nano, tokens, decayed_to)
+    SELECT team, pool, org, sum(cost_nano * kept), sum((prompt_tokens + completion_tokens) * kept),
            to_timestamp(:now)
     FROM llmflow_usage,
          power(0.5, least(greatest(:now - date_part('epoch', ts), 0) / :half_life, 500)) AS kept
-    GROUP BY pool, org
+    GROUP BY team, pool, org
 """)
 
 

@@ -1,0 +1,88 @@
+from collections.abc import Iterator, Sequence
+from decimal import ROUND_DOWN, Decimal
+from typing import TYPE_CHECKING
+
+import click
+
+from llmflow.cli.config_file import config_option, load
+from llmflow.cli.export import print_report, read_store
+from llmflow.errors import OperatorError, Refusal
+
+if TYPE_CHECKING:
+    from llmflow.accounting.formats import Cell, Table
+
+_TITLES = {
+    "owner": "Requests that arrived while their organisation was under its reservation",
+    "queued": "Requests that arrived beyond it, and then came within its share",
+}
+
+
+@click.command()
+@config_option
+@click.option("--from", "start", required=True, metavar="DATE", help="YYYY-MM-DD (UTC).")
+@click.option("--to", "end", required=True, metavar="DATE", help="Likewise; not included in the report.")
+@click.option("--by", type=click.Choice(["day", "month"]), help="A row for each, instead of one in all.")
+@click.option(
+    "--format",
+    "format_name",
+    type=click.Choice(["table", "csv", "parsable2", "json"]),
+    default="table",
+    show_default=True,
+)
+def lending(config: str, start: str, end: str, by: str | None, format_name: str) -> None:
+    """Print what each organisation reserved, used, lent and borrowed."""
+    from llmflow.accounting.formats import format_named
+    from llmflow.accounting.lending_report import LendingQuery, report
+    from llmflow.tenancy.visibility import EVERYTHING
+
+    try:
+        query = LendingQuery.parse(start, end, by or "")
+    except Refusal as error:
+        raise OperatorError(error.message) from None
+    with read_store(load(config).settings.store) as connection:
+        table = report(connection, query, EVERYTHING)
+    if format_name == "table":
+        print_report(f"{line}\n".encode() for line in _for_people(table, f"from {start} until before {end}"))
+    else:
+        print_report(format_named(format_name).render(table))
+
+
+def _for_people(table: "Table", period: str) -> Iterator[str]:
+    """Three narrow tables, where the other formats have one wide one."""
+    from llmflow.accounting.lending_report import SEATS, WAITS
+
+    rows = [dict(zip(table.columns, row, strict=True)) for row in table.rows]
+    if not rows:
+        yield f"Nothing is recorded {period}."
+        return
+    names = table.columns[: table.columns.index(SEATS[0])]
+    yield f"Seat-hours {period}"
+    yield from _aligned(
+        names, SEATS, [[_shown(name, row[name]) for name in (*names, *SEATS)] for row in rows]
+    )
+    yield "Spare is the part of borrowed that nobody lent."
+    for waiters, title in _TITLES.items():
+        lines = [
+            [*(str(row[name]) for name in names), *(_shown(name, row[f"{waiters}_{name}"]) for name in WAITS)]
+            for row in rows
+            if row[f"{waiters}_requests"]
+        ]
+        if lines:
+            yield f"\n{title}"
+            yield from _aligned(names, WAITS, lines)
+
+
+def _shown(column: str, cell: "Cell") -> str:
+    if not isinstance(cell, Decimal):
+        return f"{cell:,}" if isinstance(cell, int) else str(cell)
+    if column == "within_1s":  # rounded down, so that a few misses in a busy month still show
+        return f"{(100 * cell).quantize(Decimal('0.01'), ROUND_DOWN)} %"
+    return f"{cell:,.3f} s" if column.endswith("_wait") else f"{cell:,.2f}"
+
+
+def _aligned(names: Sequence[str], figures: Sequence[str], rows: list[list[str]]) -> Iterator[str]:
+    head = [column.replace("_", " ") for column in (*names, *figures)]
+    widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]
+    pads = [str.ljust] * len(names) + [str.rjust] * len(figures)
+    for row in head, *rows:
+        yield "  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True))

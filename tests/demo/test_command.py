@@ -80,7 +80,7 @@ async def test_the_university_borrows_while_the_printed_line_and_keys_work(start
         keys = await client.get(f"{url}/admin/keys", headers={"Authorization": f"Bearer {master_key}"})
     assert sorted(key["org"] for key in keys.json()) == ["institute", "university"]
 
-    lines = await read_through(demo, r"university +13 +13 +3 +0/20 +100% ")
+    lines = await read_through(demo, r"university +13 +13 +3 +0 +0/20 +100% ")
     lines += await finish(demo, signal.SIGTERM)
     assert "Only the university is busy" in lines
     assert max(map(len, lines.splitlines())) <= 80

@@ -45,7 +45,8 @@ async def stage(start_gateway, tmp_path):
 
 
 def seats(reading):
-    return [(figures.within_share, figures.borrowing) for figures in reading.figures]
+    """Each institution's requests within share, and its others."""
+    return [(figures.within_share, figures.borrowing + figures.queued) for figures in reading.figures]
 
 
 async def test_each_borrows_in_its_turn(stage):

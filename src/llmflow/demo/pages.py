@@ -29,12 +29,12 @@ _STYLES = ("green", "dim", "yellow")  # in the order of the glyphs
 _MEANINGS = ("within share", "reserved, idle", "borrowing")
 
 _NOTES = (
-    "Counts are requests in flight: some may be waiting in the engine, not running.\n"
+    "Queued requests wait in the gateway; a few of the others wait in the engine.\n"
     "Priority is the next request's, within share / borrowing. Lowest goes first."
 )
-_PLAIN_LINE = "{:>4} {:<10} {:>8} {:>12} {:>9} {:>8} {:>6} {:>6} {:>9}"
+_PLAIN_LINE = "{:>4} {:<10} {:>5} {:>6} {:>9} {:>6} {:>8} {:>6} {:>6} {:>9}"
 PLAIN_HEADING = f"{_NOTES}\n" + _PLAIN_LINE.format(
-    "time", "", "reserved", "within-share", "borrowing", "priority", "served", "tokens", "GPU-hours"
+    "time", "", "seats", "within", "borrowing", "queued", "priority", "served", "tokens", "GPU-hours"
 )
 
 
@@ -64,7 +64,9 @@ def welcome(engine: Engine, capacity: int, access: Access) -> Text:
 
 def dashboard(story: str, reading: Reading, capacity: int, glyphs: Glyphs) -> Group:
     bars = _table(Column(width=BAR_CELLS + 2), Column(), show_header=False)
-    table = _table(*_figures("Reserved", "Within share", "Borrowing", "Priority", "Tokens", "GPU-hours"))
+    table = _table(
+        *_figures("Reserved", "In share", "Borrowing", "Queued", "Priority", "Tokens", "GPU-hours")
+    )
     for figures in reading.figures:
         served = f"{figures.served:4.0%} of tokens, last {RECENT_SECONDS:g} s"
         bars.add_row(figures.institution, _bar(figures, capacity, glyphs), served)
@@ -73,6 +75,7 @@ def dashboard(story: str, reading: Reading, capacity: int, glyphs: Glyphs) -> Gr
             str(figures.reserved),
             Text(str(figures.within_share), "green"),
             Text(str(figures.borrowing), "yellow"),
+            str(figures.queued),
             " / ".join(map(str, figures.priorities)),
             f"{figures.tokens:,}",
             _hours(figures.cost),
@@ -99,6 +102,7 @@ def plain_line(second: int, figures: Figures) -> str:
         figures.reserved,
         figures.within_share,
         figures.borrowing,
+        figures.queued,
         "/".join(map(str, figures.priorities)),
         f"{figures.served:.0%}",
         figures.tokens,

@@ -21,6 +21,7 @@ class Figures:
     reserved: int
     within_share: int
     borrowing: int
+    queued: int
     priorities: tuple[int, int]  # of its next request within share, and of its next one that borrows
     served: float  # its fraction of the tokens of the last `RECENT_SECONDS`
     tokens: int
@@ -63,6 +64,7 @@ class Observer:
                 reserved=standings[name].reserved,
                 within_share=standings[name].inflight - standings[name].borrowing,
                 borrowing=standings[name].borrowing,
+                queued=standings[name].waiting,
                 priorities=(
                     within_share_priority(batch=False, waits=False),
                     borrowing_priority(batch=False, rank=standings[name].rank),

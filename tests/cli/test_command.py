@@ -66,6 +66,8 @@ def test_a_busy_port_is_named(tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 async def test_serve_stores_its_records_and_exits_0_on_a_signal(tmp_path, upstream, number):
     write_site(tmp_path, upstream.url)
+    idle = b"vllm:num_requests_running 0\nvllm:num_requests_waiting 0\n"
+    upstream.answer_metrics = lambda request: request.respond(200, idle)
     with serving(tmp_path) as server:
         key = server.new_key()
         async with httpx.AsyncClient(base_url=server.url, headers=bearer(key), trust_env=False) as client:

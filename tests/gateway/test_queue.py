@@ -122,6 +122,17 @@ async def test_a_client_that_leaves_the_queue_is_never_sent_or_charged(site):
     await site.gateway.assert_idle()
 
 
+async def test_a_stream_abandoned_before_any_output_counts_as_an_owner_that_gave_up(site, clock):
+    call, request = await site.send("b", stream=True)
+    clock.advance(0.5)
+
+    call.cancel()
+    await until(lambda: request.closed)
+
+    waits = site.scheduler.lending.take(clock.monotonic())["p", "B"].owner
+    assert (waits.requests, waits.gave_up, waits.prompt, waits.seconds) == (1, 1, 0, 0.5)
+
+
 async def test_past_max_queue_or_max_wait_the_client_is_told_to_retry(start_site, clock):
     site = await start_site(max_queue=1, max_wait=10)
     await site.fill()

@@ -52,6 +52,7 @@ class Admission:
             model.name, key.org, key.team, key.id, inference.sequences, prompt, batch, now
         )
         claim.size = call.size + WAITING_OVERHEAD_BYTES
+        claim.stream = inference.stream
         claim.tokens = prompt + (inference.max_tokens or 0)
         claim.holder = ticket = Ticket(call, claim, inference.estimated_tokens, use)
         use.take(ticket.held_tokens, now)

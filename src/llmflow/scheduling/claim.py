@@ -26,6 +26,7 @@ class Claim(Struct, eq=False):
 
     size: int = 0  # bytes that it keeps in memory while it waits
     tokens: int = 0  # its prompt and the most output that it asked for
+    stream: bool = False
     holder: Any = None  # whoever carries out its orders
 
     queued_at: float | None = None  # while it is in the queue

@@ -165,7 +165,7 @@ class Lending:
 
     def left(self, claim: "Claim", now: float) -> None:
         """Count the wait of one that is leaving without having streamed, before its seats are released."""
-        if claim.load is not None and (claim.preempted or not claim.lined):
+        if claim.load is not None and not claim.stream and (claim.preempted or not claim.lined):
             self.waited(claim, claim.running_since, started=True)
         else:  # if its answer came all the same, it started at some time before now
             self.waited(claim, now, started=claim.ending and claim.load is not None)

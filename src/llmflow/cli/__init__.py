@@ -11,13 +11,14 @@ from llmflow.cli.export import export
 from llmflow.cli.lending import lending
 from llmflow.cli.reconcile import reconcile
 from llmflow.cli.serve import serve
+from llmflow.cli.simulate import simulate
 from llmflow.cli.store import store
 from llmflow.cli.version import version
 from llmflow.errors import OperatorError
 
 
 @click.group(
-    commands=[calibrate, check_config, demo, export, lending, reconcile, serve, store, version],
+    commands=[calibrate, check_config, demo, export, lending, reconcile, serve, simulate, store, version],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 def cli() -> None:

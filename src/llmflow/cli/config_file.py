@@ -15,10 +15,10 @@ config_option = click.option(
 )
 
 
-def load(path: str) -> "Loaded":
+def load(path: str, *, secrets: bool = True) -> "Loaded":
     from llmflow.config.load import load_settings
 
-    return load_settings(path, read_file)
+    return load_settings(path, read_file, secrets=secrets)
 
 
 def read_file(path: str, kind: "FileKind") -> bytes:

@@ -12,7 +12,7 @@ _PLAINLY_A_PATH = re.compile(r"(?:\.{0,2}|~)/[^+=]*|.*\.[a-z]{1,8}\s*")
 
 
 class Converter:
-    def __init__(self, report: Report, read_file: FileReader) -> None:
+    def __init__(self, report: Report, read_file: FileReader | None) -> None:
         self._report = report
         self._read_file = read_file
 
@@ -35,6 +35,8 @@ class Converter:
             return BROKEN
 
     def _file(self, kind: File, path: str) -> object:
+        if self._read_file is None:
+            return "(not read)"
         try:
             return kind.convert(self._read_file(path, kind.file_kind))
         except Invalid as why:

@@ -10,7 +10,7 @@ from llmflow.config.schema import Attribute, Schema
 from llmflow.config.section import Section
 
 
-def decode(body: Body, schema: Schema, report: Report, read_file: FileReader) -> Section:
+def decode(body: Body, schema: Schema, report: Report, read_file: FileReader | None) -> Section:
     root = Section(schema, at=0)
     _Decoder(schema, report, Converter(report, read_file)).fill(root, body)
     return root

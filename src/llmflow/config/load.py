@@ -22,15 +22,19 @@ class Loaded:
     warnings: tuple[Diagnostic, ...]
 
 
-def load_settings(path: str, read_file: FileReader) -> Loaded:
-    """Reads the file and those that it names. Raises `ConfigError` with all their errors."""
+def load_settings(path: str, read_file: FileReader, *, secrets: bool = True) -> Loaded:
+    """Reads the file and those that it names. Raises `ConfigError` with all their errors.
+
+    Without `secrets`, the files that it names are not opened, and the settings are unfit to serve with.
+    """
     try:
         text = decode_text(read_file(path, FileKind.CONFIGURATION))
     except Invalid as why:
         raise ConfigError([Diagnostic(path, 1, 1, "Unreadable configuration", f"the file {why}")]) from None
     report = Report(path, text)
     if body := parse(text, report):
-        root = decode(body, GATEWAY, report, cache(read_file))  # many upstreams name the same file
+        read_named = cache(read_file) if secrets else None  # many upstreams name the same file
+        root = decode(body, GATEWAY, report, read_named)
         check_rules(root, report)
     if report.errors:
         raise ConfigError(sorted(report.errors))

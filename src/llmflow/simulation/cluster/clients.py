@@ -1,5 +1,6 @@
 """Two kinds of traffic: clients that wait for each answer, and arrivals at set times."""
 
+import math
 from collections.abc import Callable, Iterable
 
 from llmflow.simulation.cluster.gateways import Gateway
@@ -8,8 +9,12 @@ from llmflow.simulation.cluster.request import Request
 BACK_OFF_SECONDS = 5.0  # after a refusal
 
 
-def closed_loop(gateway: Gateway, clients: int, make: Callable[[], Request], start: float = 0.0) -> None:
+def closed_loop(
+    gateway: Gateway, clients: int, make: Callable[[], Request], start: float = 0.0, stop: float = math.inf
+) -> None:
     def ask() -> None:
+        if gateway.timeline.now >= stop:
+            return
         request = make()
         request.on_end = lambda: gateway.timeline.after(BACK_OFF_SECONDS if request.refused else 0.0, ask)
         gateway.submit(request)

@@ -57,6 +57,7 @@ class Node:
         sequence = self._sequences.pop(request)
         del self.requests[sequence]
         self.engine.abort(sequence)
+        request.preemptions += sequence.preemptions
         if sequence.generated or sequence.backlog:
             request.closes += 1
             request.lost_tokens += sequence.length - sequence.backlog

@@ -26,10 +26,13 @@ class Gateway(ABC):
             for load in self.scheduler.engines
         }
         self.requests: list[Request] = []
+        # A long run replaces these, to count the requests without keeping them.
+        self.on_submit: Callable[[Request], object] = self.requests.append
+        self.on_end: Callable[[Request], object] = lambda _: None
 
     def submit(self, request: Request) -> None:
         request.arrived_at = self.timeline.now
-        self.requests.append(request)
+        self.on_submit(request)
         self._arrive(request, batch=self.settings.models[request.model].model_class == "batch")
 
     def running(self) -> Counter[str]:
@@ -53,6 +56,7 @@ class Gateway(ABC):
         )
         request.cost = self.settings.models[request.model].prices.cost(tokens)
         self._leave(request, tokens.total)
+        self.on_end(request)
         if request.on_end is not None:
             request.on_end()
 

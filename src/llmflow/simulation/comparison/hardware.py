@@ -1,0 +1,90 @@
+"""The simulated engines: what the flags say, and otherwise what the configuration implies."""
+
+import math
+from dataclasses import dataclass
+
+from llmflow.config.settings import Model, Settings, UpstreamSettings
+from llmflow.errors import OperatorError
+from llmflow.scheduling.load import Load
+from llmflow.scheduling.scheduler import Scheduler
+from llmflow.simulation.settings import EngineSettings
+from llmflow.usage.cost import MILLION, NANO
+
+STEP_SECONDS = 0.025
+TOKEN_SECONDS = 10e-6
+LEAST_STEP_SECONDS = 0.001  # no GPU is faster, and a run's time goes with its count of steps
+KV_TOKENS_A_SEAT = 16_384  # ample, so that slots run out first
+ANSWER_TOKENS = 256  # what `calibrate` leaves beside `seat_tokens`
+MAX_MODEL_LEN = 131_072
+_VLLM = EngineSettings()
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineFlags:
+    slots: int | None = None
+    kv_tokens: int | None = None
+    max_model_len: int | None = None
+    step_seconds: float | None = None
+    token_seconds: float | None = None
+    gpus: int | None = None
+    plugin: bool = False
+
+
+@dataclass(frozen=True)
+class Hardware:
+    engines: dict[UpstreamSettings, EngineSettings]
+    contexts: dict[str, int]  # by model, the longest request that all its engines take
+    reserved: dict[str, dict[str, int]]  # seats, by pool and organisation
+    serving: dict[str, list[UpstreamSettings]]  # by pool
+
+
+def hardware(settings: Settings, flags: EngineFlags) -> Hardware:
+    scheduler = Scheduler(settings, 0.0)
+    engines = {}
+    for load in scheduler.engines:
+        model = next(model for name, model in settings.models.items() if load in scheduler.loads[name])
+        engines[load.upstream] = _engine(load, model, settings.pools[model.pool].seat_tokens, flags)
+    contexts = {
+        model: min(engines[load.upstream].max_model_len for load in loads)
+        for model, loads in scheduler.loads.items()
+    }
+    reserved = {
+        name: {org: pool.whole.stakes[org].reserved for org in pool.shares}
+        for name, pool in scheduler.pools.items()
+    }
+    serving = {name: [load.upstream for load in pool.whole.loads] for name, pool in scheduler.pools.items()}
+    return Hardware(engines, contexts, reserved, serving)
+
+
+def _engine(load: Load, model: Model, seat_tokens: int | None, flags: EngineFlags) -> EngineSettings:
+    seats = max(1, math.ceil(load.part - 1e-9))
+    slots = flags.slots or load.upstream.max_inflight or seats
+    kv_tokens = flags.kv_tokens or seats * (seat_tokens + ANSWER_TOKENS if seat_tokens else KV_TOKENS_A_SEAT)
+    blocks = math.ceil(kv_tokens / _VLLM.block_size)
+    step, token = _speed(model, flags.gpus, seats) if flags.gpus else (STEP_SECONDS, TOKEN_SECONDS)
+    if flags.max_model_len and flags.max_model_len > kv_tokens:
+        raise OperatorError(
+            f"--max-model-len {flags.max_model_len} does not fit in the KV cache of {load.upstream.name}, "
+            f"{kv_tokens} tokens; raise --kv-tokens"
+        )
+    return EngineSettings(
+        slots=slots,
+        plugin=flags.plugin,
+        max_model_len=flags.max_model_len or min(kv_tokens, MAX_MODEL_LEN),
+        kv_blocks=blocks,
+        step_tokens=max(slots, _VLLM.step_tokens),
+        step_seconds=flags.step_seconds or step,
+        token_seconds=token if flags.token_seconds is None else flags.token_seconds,
+    )
+
+
+def _speed(model: Model, gpus: int, seats: int) -> tuple[float, float]:
+    """The step and token times at which a full engine earns what its GPUs cost."""
+    prices = model.prices
+    if prices.output <= prices.input:
+        raise OperatorError(
+            f"--gpus needs a cost block with output_per_mtok above input_per_mtok, which model {model.name} "
+            "lacks; give --step-ms and --token-us instead"
+        )
+    seconds = 3600 / NANO / MILLION / gpus
+    return max(LEAST_STEP_SECONDS, (prices.output - prices.input) * seconds * seats), prices.input * seconds

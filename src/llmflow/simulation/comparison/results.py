@@ -1,0 +1,64 @@
+"""What a comparison found. `--json` prints exactly this."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Wait:
+    seconds: float | None  # none if the request at this rank was refused
+    at_least: bool = False  # requests that still waited at the end could have made it longer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figures:
+    """Of an organisation or a team. Parts are fractions of 1."""
+
+    requests: int
+    completed: int
+    refused: int  # or cut
+    still_waiting: int
+    mean_seats: float
+    gpu_hours: float
+    usage_part: float | None  # of the pool's GPU-hours, or tokens
+    wait_median: Wait | None  # none without requests
+    wait_p99: Wait | None
+    closes: int
+    preemptions: int
+    lost_work: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class OrgResult:
+    share: float
+    reserved: int
+    figures: Figures
+    teams: dict[str, Figures]  # only if several sent requests
+    seats: list[float]  # over equal parts of the run
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """Of one policy in one pool."""
+
+    slot_utilisation: float
+    kv_utilisation: float
+    orgs: dict[str, OrgResult]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolResult:
+    capacity: int
+    usage_unit: str  # "GPU-hours", or "tokens" if a model has no price
+    policies: dict[str, Outcome]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    simulation: bool = True
+    seconds: float
+    seed: int
+    engines: list[str]
+    workload: list[str]
+    notes: list[str]
+    credits: list[str]
+    pools: dict[str, PoolResult]

@@ -1,0 +1,128 @@
+"""Counts what becomes of the requests in one run, and keeps only those that have not ended."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from llmflow.simulation.cluster.gateways import Gateway
+from llmflow.simulation.cluster.request import Request
+from llmflow.simulation.comparison.results import Figures, OrgResult, Outcome
+from llmflow.simulation.comparison.waits import Waits
+from llmflow.usage.cost import NANO
+
+
+@dataclass
+class _Counts:
+    sums: Counter[str] = field(default_factory=Counter)
+    waits: Waits = field(default_factory=Waits)
+    seats: Counter[int] = field(default_factory=Counter)  # summed over the samples of each point
+
+
+class Tally:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._pools = {name: gateway.settings.pools[m.pool] for name, m in gateway.settings.models.items()}
+        self._counts: defaultdict[tuple[str, str, str], _Counts] = defaultdict(_Counts)  # pool, org, team
+        self._open: set[Request] = set()
+        self._samples: Counter[int] = Counter()  # by point
+        self._running = dict.fromkeys(gateway.nodes, 0)
+        self._kv_usage = dict.fromkeys(gateway.nodes, 0.0)
+        gateway.on_submit, gateway.on_end = self._open.add, self._ended
+
+    def sample(self, point: int) -> None:
+        """Look at what the engines run now, for one point of the curves."""
+        self._samples[point] += 1
+        for load, node in self._gateway.nodes.items():
+            running = node.engine.running
+            self._running[load] += len(running)
+            self._kv_usage[load] += node.engine.gauges.kv_usage
+            for request in map(node.requests.__getitem__, running):
+                pool = self._pools[request.model]
+                seats = math.ceil(request.prompt_tokens / pool.seat_tokens) if pool.seat_tokens else 1
+                self._counts[pool.name, request.org, request.team].seats[point] += seats
+
+    def finish(self) -> None:
+        """Count the requests that the end of the run found under way."""
+        sent = {r: sequence for node in self._gateway.nodes.values() for sequence, r in node.requests.items()}
+        for request in self._open:
+            counts = self._count(request)
+            if sequence := sent.get(request):
+                counts.sums["preemptions"] += sequence.preemptions
+            if sequence and request.wait is not None:  # one that was closed has to start again
+                counts.waits.add(request.wait)
+                counts.sums["kept_tokens"] += sequence.length
+            else:
+                counts.waits.add(self._gateway.timeline.now - request.arrived_at, ended=False)
+
+    def outcome(self, name: str, usage: str) -> Outcome:
+        """`usage` is the sum that the pool is shared by: "cost" or "tokens"."""
+        pool, nodes, samples = self._gateway.scheduler.pools[name], self._gateway.nodes, self._samples
+        by_org: defaultdict[str, dict[str, _Counts]] = defaultdict(dict)
+        for (of_pool, org, team), counts in sorted(self._counts.items()):
+            if of_pool == name:
+                by_org[org][team] = counts
+        total = sum(counts.sums[usage] for teams in by_org.values() for counts in teams.values())
+
+        def result(org: str) -> OrgResult:
+            teams, whole = by_org[org], _merged(by_org[org].values())
+            return OrgResult(
+                share=float(pool.shares[org]),
+                reserved=pool.whole.stakes[org].reserved,
+                figures=self._figures(whole, usage, total),
+                teams={t: self._figures(c, usage, total) for t, c in teams.items() if len(teams) > 1},
+                seats=[round(whole.seats[point] / count, 2) for point, count in samples.items()],
+            )
+
+        loads = pool.whole.loads
+        slots = sum(nodes[load].engine.settings.slots for load in loads)
+        return Outcome(
+            slot_utilisation=sum(self._running[load] for load in loads) / slots / samples.total(),
+            kv_utilisation=sum(self._kv_usage[load] for load in loads) / len(loads) / samples.total(),
+            orgs={org: result(org) for org in pool.shares},
+        )
+
+    def _ended(self, request: Request) -> None:
+        self._open.remove(request)
+        counts = self._count(request)
+        if request.refused or request.wait is None:
+            counts.waits.refused += 1
+            return
+        counts.waits.add(request.wait)
+        tokens = request.prompt_tokens + request.output_tokens
+        counts.sums.update(completed=1, cost=request.cost, tokens=tokens, kept_tokens=tokens)
+
+    def _count(self, request: Request) -> _Counts:
+        counts = self._counts[self._pools[request.model].name, request.org, request.team]
+        counts.sums["requests"] += 1
+        if request.closes or request.preemptions:
+            counts.sums.update(
+                closes=request.closes, preemptions=request.preemptions, lost_tokens=request.lost_tokens
+            )
+        return counts
+
+    def _figures(self, counts: _Counts, usage: str, total: int) -> Figures:
+        sums, waits = counts.sums, counts.waits
+        return Figures(
+            requests=sums["requests"],
+            completed=sums["completed"],
+            refused=waits.refused,
+            still_waiting=waits.unended.total(),
+            mean_seats=counts.seats.total() / self._samples.total(),
+            gpu_hours=sums["cost"] / NANO,
+            usage_part=sums[usage] / total if total else None,
+            wait_median=waits.quantile(0.5),
+            wait_p99=waits.quantile(0.99),
+            closes=sums["closes"],
+            preemptions=sums["preemptions"],
+            lost_work=sums["lost_tokens"] / (sums["lost_tokens"] + sums["kept_tokens"] or 1),
+        )
+
+
+def _merged(parts: Iterable[_Counts]) -> _Counts:
+    whole = _Counts()
+    for part in parts:
+        whole.sums += part.sums
+        whole.waits.merge(part.waits)
+        whole.seats += part.seats
+    return whole

@@ -1,0 +1,180 @@
+"""What is sent to the cluster, and by whom."""
+
+import math
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from llmflow.config.settings import Settings
+from llmflow.simulation.cluster.clients import closed_loop, replay
+from llmflow.simulation.cluster.gateways import Gateway
+from llmflow.simulation.cluster.request import Request
+from llmflow.simulation.cluster.traces import Sender, Trace
+from llmflow.simulation.comparison.hardware import Hardware
+from llmflow.simulation.comparison.words import duration
+
+DEFAULT_SECONDS = 600.0
+DRAIN_SECONDS = 60.0  # after a trace's last arrival
+
+
+class Size(NamedTuple):
+    """Tokens, drawn evenly from a range that includes both ends."""
+
+    least: int
+    most: int
+
+    def __str__(self) -> str:
+        return f"{self.least:,}" if self.least == self.most else f"{self.least:,}-{self.most:,}"
+
+    def within(self, limit: int) -> "Size":
+        return self if self.most <= limit else Size(max(1, self.least * limit // self.most), max(1, limit))
+
+
+PROMPT, CHAT_OUTPUT, LONG_OUTPUT = Size(500, 1500), Size(100, 300), Size(2000, 6000)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Clients:
+    """Each sends its next request as its last one ends."""
+
+    sender: Sender
+    count: int
+    prompt: Size = PROMPT
+    output: Size = CHAT_OUTPUT
+    start: float = 0.0
+    stop: float = math.inf
+
+    def begin(self, gateway: Gateway, contexts: Mapping[str, int], sizes: random.Random) -> None:
+        def make() -> Request:
+            return _request(self.sender, sizes.randint(*self.prompt), sizes.randint(*self.output))
+
+        closed_loop(gateway, self.count, make, self.start, self.stop)
+
+    def __str__(self) -> str:
+        until = f" to {duration(self.stop)}" if self.stop < math.inf else ""
+        return (
+            f"{_who(self.sender)}: {self.count:,} client{'s' * (self.count != 1)} of {self.sender.model} "
+            f"from {duration(self.start)}{until}, {self.prompt} tokens in, {self.output} out, "
+            f"{'streamed' if self.sender.stream else 'not streamed'}"
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replay:
+    """Requests arrive when the trace says, whatever became of the earlier ones."""
+
+    name: str
+    trace: Trace
+    senders: Mapping[Sender, Sender]  # from the trace's to those of the simulation
+    speed: float = 1.0
+    start: float = 0.0
+    skip: float = 0.0  # of the trace's own time
+
+    @property
+    def end(self) -> float:
+        return self.start + (self.trace.span - self.skip) / self.speed
+
+    def begin(self, gateway: Gateway, contexts: Mapping[str, int], sizes: random.Random) -> None:
+        """As in vLLM, an answer ends with the context, and a prompt that fills it is turned down."""
+        arrivals = (
+            (at, _request(sender, prompt, min(output, room)))
+            for at, sender, prompt, output in self._entries()
+            if (room := contexts[sender.model] - prompt) > 0
+        )
+        replay(gateway, arrivals)
+
+    def notes(self, contexts: Mapping[str, int], seconds: float) -> Iterator[str]:
+        too_long = shortened = late = longest = 0
+        for at, sender, prompt, output in self._entries():
+            if at > seconds:
+                late += 1
+            elif prompt + max(1, output) > (context := contexts[sender.model]):
+                too_long += prompt >= context
+                shortened += prompt < context
+                longest = max(longest, prompt + max(1, output))
+        remedy = f"--max-model-len {longest} fits them"
+        for count, what in (
+            (self.trace.skipped, "rows left out for having no prompt tokens"),
+            (too_long, f"requests left out for a prompt that fills the context ({remedy})"),
+            (shortened, f"answers shortened to fit the context ({remedy})"),
+            (late, "requests that arrive after the end of the run"),
+        ):
+            if count:
+                yield f"{self.name}: {what}: {count:,}."
+
+    def _entries(self) -> Iterator[tuple[float, Sender, int, int]]:
+        for at, prompt, output, sender in self.trace:
+            if at >= self.skip:
+                yield self.start + (at - self.skip) / self.speed, self.senders[sender], prompt, output
+
+    def __str__(self) -> str:
+        senders = self.senders.values()
+        who = {_who(sender) for sender in senders}
+        streams = {sender.stream for sender in senders}
+        how = (
+            "streamed as recorded" if len(streams) > 1 else "streamed" if True in streams else "not streamed"
+        )
+        speed = f"at {self.speed:g} times its speed, " if self.speed != 1 else ""
+        skipped = f", without its first {duration(self.skip)}" if self.skip else ""
+        return (
+            f"{', '.join(sorted(who if len(who) == 1 else {sender.org for sender in senders}))}: {self.name} "
+            f"({self.trace.format.name}, {len(self.trace):,} requests{skipped}) from {duration(self.start)}, "
+            f"{speed}{how}"
+        )
+
+
+Source = Clients | Replay
+
+
+def natural_seconds(sources: Sequence[Source]) -> float:
+    """Long enough for every trace to end, and without one for the last clients to settle."""
+    ends = [source.end + DRAIN_SECONDS for source in sources if isinstance(source, Replay)]
+    starts = [source.start for source in sources if isinstance(source, Clients)]
+    if not ends or (starts and max(starts) >= max(ends)):
+        return max(starts) + DEFAULT_SECONDS
+    return float(math.ceil(max(ends)))
+
+
+def default_workload(settings: Settings, hardware: Hardware, seconds: float) -> list[Source]:
+    """In each pool, the largest owner floods it with long work, and the others come for their seats."""
+    sources: list[Source] = []
+    for pool, reserved in hardware.reserved.items():
+        models = [model.name for model in settings.models.values() if model.pool == pool]
+        if not models:
+            continue
+        largest = max(reserved, key=reserved.__getitem__)
+        slots = sum(hardware.engines[upstream].slots for upstream in hardware.serving[pool])
+        for model in models:
+            context = hardware.contexts[model]
+            prompt = PROMPT.within(min(context // 4, settings.pools[pool].seat_tokens or context))
+            for org, seats in reserved.items():
+                floods = org == largest
+                if count := math.ceil((2 * slots if floods else seats) / len(models)):
+                    clients = Clients(
+                        sender=Sender(org, model=model, stream=not floods),
+                        count=count,
+                        prompt=prompt,
+                        output=(LONG_OUTPUT if floods else CHAT_OUTPUT).within(context - prompt.most),
+                        start=0.0 if floods else 0.3 * seconds,
+                        stop=math.inf if floods else 0.8 * seconds,
+                    )
+                    sources.append(clients)
+    return sources
+
+
+def _who(sender: Sender) -> str:
+    return f"{sender.org}/{sender.team}" if sender.team else sender.org
+
+
+def _request(sender: Sender, prompt: int, output: int) -> Request:
+    org, team, key, model, stream = sender
+    return Request(
+        org=org,
+        team=team,
+        key=key,
+        model=model,
+        prompt_tokens=prompt,
+        output_tokens=output,
+        stream=stream,
+    )

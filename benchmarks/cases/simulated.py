@@ -192,6 +192,14 @@ def lost_work(gateway: Gateway) -> float:
     return lost / (lost + sum(request.cost for request in gateway.requests))
 
 
+def asking_again(run: Run) -> float:
+    gateway = run.gateway()
+    closed_loop(gateway, 1000, run.maker("A", LONG))
+    closed_loop(gateway, SEATS["B"], run.maker("B", CHAT), start=30)
+    gateway.timeline.run_until(330)
+    return lost_work(gateway)
+
+
 def replayed(run: Run, traces: Sequence[Sequence[Entry]], speed: float) -> float:
     gateway = run.gateway()
     for org, trace in zip(SEATS, traces, strict=True):
@@ -286,6 +294,7 @@ def rows(traces: Path | None) -> Iterator[Row]:
     )
     most_closes = lambda run: max(request.closes for request in bursts(run).requests)  # noqa: E731
     yield row("The same", "most closes of one request", most_closes, "{:.0f}")
+    yield row("B asks again at once, against long work", "work lost", asking_again, percent)
     short_of_cache = {"shape": between((8000, 8000), (200, 200)), "slots": 256, "kv_blocks": 30_000}
     yield row(
         "Engines bound by KV; B's prompts are 8,000 tokens",

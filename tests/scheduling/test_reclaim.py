@@ -94,6 +94,37 @@ def test_each_owner_costs_one_close_and_no_more():
     assert len(site.recalled) == 2
 
 
+def reclaimed_from_a_flood():
+    site = Site(capacity=8)
+    site.ask_many(50, "Z")
+    site.read(8), site.read(8, waiting=4)
+    owner = site.ask("B")
+    for _ in range(5):
+        site.read(8, waiting=site.engines[0].inflight - 8)
+    assert (site.pool.fair_share.account("Z").reclaims, site.engines[0].inflight) == (1, 8)
+    return site, owner
+
+
+def test_an_owner_that_asks_again_at_once_finds_its_slot_kept():
+    site, owner = reclaimed_from_a_flood()
+
+    for _ in range(10):
+        site.end(owner)
+        site.read(7, after=0.9)
+        owner = site.ask("B")
+        assert (owner.lined, site.engines[0].inflight) == (False, 8)
+
+
+def test_a_kept_slot_is_soon_lent_again_and_later_the_line_comes_back():
+    site, owner = reclaimed_from_a_flood()
+    site.end(owner)
+
+    site.read(7, after=1)
+    assert site.engines[0].inflight == 8
+    site.read(8, after=60)
+    assert site.engines[0].inflight > 8
+
+
 def test_a_borrower_that_waits_in_the_engine_is_not_the_one_closed():
     site, running = full()
     site.ask_many(2, "Z")

@@ -8,6 +8,7 @@ from llmflow.scheduling.gauges import Gauges
 from llmflow.scheduling.health import Health
 from llmflow.scheduling.line import Line
 from llmflow.scheduling.room import Room
+from llmflow.scheduling.wariness import Wariness
 
 
 class Load:
@@ -16,6 +17,7 @@ class Load:
         self.health = Health(cooldown)
         self.room = Room()
         self.line = Line()
+        self.wariness = Wariness()
         self.max_inflight = upstream.max_inflight or math.inf
         self.part = 0.0  # of its pools' capacity, in seats
         self.seats = 0
@@ -35,21 +37,25 @@ class Load:
     @property
     def allowance(self) -> float:
         """Its room in sequences, if each takes one seat."""
-        return min(max(self.part, self.room.size), self.max_inflight)
+        return min(max(self.part, self.room.size), self.max_inflight, self.wariness.slots or math.inf)
 
     @property
     def open(self) -> bool:
         """Whether it has room for one more sequence."""
-        sequences = self.line.sequences
+        sequences, wariness = self.line.sequences, self.wariness
+        if wariness.slots and sequences + len(wariness.kept) >= wariness.slots:
+            return False
         return (sequences < self.room.size or self.seats < self.part) and sequences < self.max_inflight
 
     @property
     def overfull(self) -> bool:
-        """Whether it would have no room, and twice the line that it needs, without the last in its line."""
+        """Whether it would have no room, and more line than it needs, without the last in its line."""
         line = self.line
         if not line.waiting:
             return False
         last = line.waiting[-1]
+        if 0 < self.wariness.slots <= line.sequences - last.sequences:
+            return True
         full = line.sequences - last.sequences >= self.room.size and self.seats - last.seats >= self.part
         return full and line.lined - last.sequences >= 2 * self.room.line
 
@@ -68,6 +74,8 @@ class Load:
     def add(self, claim: Claim, now: float) -> None:
         self.line.add(claim, now)
         self.seats += claim.seats
+        if self.wariness.kept and claim.owner:
+            self.wariness.use(claim.sequences)
         if not claim.within_share:
             self.borrowers[claim] = None
 
@@ -79,6 +87,8 @@ class Load:
         self.line.remove(claim, now)
         self.room.ended += claim.ending
         self.seats -= claim.seats
+        if self.wariness.slots and claim.owner and claim.ending and not claim.stake.queue.count:
+            self.wariness.keep(claim.sequences, now)
         if not claim.within_share:
             del self.borrowers[claim]
 

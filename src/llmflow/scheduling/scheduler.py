@@ -148,6 +148,7 @@ class Scheduler:
         """Act on an engine's latest reading: help those in its line, and fill what room there is."""
         self.lending.update(now)
         self._review(now)
+        load.wariness.lapse(load.room.ends_per_second, now)
         orders: list[Order] = []
         if now - load.room.read_at <= 2 * LOOK_SECONDS:  # nothing is closed on an old reading
             for stake in dict.fromkeys(claim.stake for claim in load.line.waiting):
@@ -285,7 +286,9 @@ class Scheduler:
     def _reclaim(self, load: Load, now: float) -> list[Order]:
         reclaim.note_shortages(load, now)
         plan = reclaim.plan(load, now)
-        if plan.victims and not load.out_of_slots:  # their cache goes to fewer, longer prompts
+        if plan.victims and load.out_of_slots:
+            load.wariness.reclaimed(load.room.peak, now)
+        elif plan.victims:  # their cache goes to fewer, longer prompts
             load.shrink(sum(v.sequences for v in plan.victims) - sum(o.sequences for o in plan.helped))
         orders = []
         for owner in plan.helped:

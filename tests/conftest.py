@@ -1,6 +1,7 @@
 import asyncio
 import os
 from contextlib import ExitStack
+from dataclasses import replace
 
 import pytest
 import uvloop
@@ -34,11 +35,14 @@ def after_gateways():
 
 
 @pytest.fixture
-async def start_gateway(clock, after_gateways):
+async def start_gateway(clock, after_gateways, tmp_path_factory):
     """Starts gateways from settings, on the fake clock unless given another, and stops them afterwards."""
     running = []
 
     async def start(settings, clock=clock):
+        if any(each.gateway.settings.store == settings.store and not each.stopped for each in running):
+            own_journal = replace(settings.store, spool_dir=str(tmp_path_factory.mktemp("spool")))
+            settings = replace(settings, store=own_journal)
         running.append(await RunningGateway.start(settings, clock))
         return running[-1]
 
@@ -56,6 +60,14 @@ def no_other_postgres(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("PG")]:
             patch.delenv(name)
         patch.setenv("PGHOST", str(tmp_path_factory.mktemp("no-server")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_state_folder(tmp_path_factory):
+    """A PostgreSQL gateway keeps its journal there, and so do those that tests start as processes."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
 
 

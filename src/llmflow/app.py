@@ -9,7 +9,10 @@ from typing import Self
 from llmflow.accounting.alerts import Alerts
 from llmflow.accounting.budgets import Budgets
 from llmflow.accounting.channels import channels_of
+from llmflow.accounting.journal.journal import Journal
+from llmflow.accounting.journal.opening import open_journal
 from llmflow.accounting.recorder import Recorder
+from llmflow.accounting.resumption import Resumption
 from llmflow.admin.api import admin_handler
 from llmflow.admin.metrics import Metrics
 from llmflow.admin.service import Admin
@@ -28,9 +31,9 @@ from llmflow.proxy.delivery import Courier
 from llmflow.proxy.meters import Meters
 from llmflow.proxy.own_usage import OwnUsage
 from llmflow.proxy.proxy import Proxy
+from llmflow.proxy.running import Running, owed
 from llmflow.proxy.ticket import carry_out
 from llmflow.scheduling.scheduler import Scheduler
-from llmflow.store.errors import StoreUnavailable
 from llmflow.store.store import Store
 from llmflow.upstreams import probes
 from llmflow.upstreams.lookout import Lookout
@@ -48,33 +51,48 @@ def new_request_id() -> bytes:
 class Gateway:
     """All of one gateway's state. Several can run in one process."""
 
-    def __init__(self, settings: Settings, store: Store, clock: Clock) -> None:
+    def __init__(self, settings: Settings, store: Store, journal: Journal | None, clock: Clock) -> None:
         self.settings = settings
         self.store = store
         self.clock = clock
         self.meters = Meters()
         self.scheduler = Scheduler(settings, clock.monotonic())
         self.fleet = Fleet(self.scheduler.engines, clock)
-        self.recorder = Recorder(store, settings, clock)
+        self.recorder = Recorder(store, settings, clock, journal)
         self.alerts = Alerts(store, channels_of(settings.alerts), clock)
         self.budgets = Budgets(store, self.recorder, self.alerts, settings, clock)
         self.admission = Admission(self.scheduler, self.budgets, self.recorder, self.meters, clock)
         self.authenticator = Authenticator(settings, store, self.meters, clock)
+        self.running: Running = {}
         self.server = Server(self._router(), _server_limits(settings), clock, new_request_id)
         self._background: list[asyncio.Task[None]] = []
 
     @classmethod
     async def start(cls, settings: Settings, clock: Clock) -> Self:
-        """Returns once it is listening. Raises `OperatorError`."""
-        store = await Store.open(settings.store, clock, settings.half_life)
+        """Returns once it is listening, even if the database is away. Raises `OperatorError`."""
+        store, journal = await Store.open_unprepared(settings.store, clock), None
         try:
-            gateway = cls(settings, store, clock)
-            await gateway._restore()
+            journal, leftovers = await asyncio.to_thread(open_journal, settings)
+            gateway = cls(settings, store, journal, clock)
+            resumption = Resumption(
+                settings=settings,
+                store=store,
+                recorder=gateway.recorder,
+                leftovers=leftovers,
+                budgets=gateway.budgets,
+                scheduler=gateway.scheduler,
+                clock=clock,
+            )
+            await resumption.attempt()
             await gateway._listen()
         except BaseException:
+            if journal is not None:
+                journal.close()
             await store.close()
             raise
         jobs = [gateway.recorder.run(), gateway.budgets.run(), gateway.alerts.run()]
+        jobs += [resumption.run(), gateway.recorder.keep_synced()]
+        jobs.append(gateway.recorder.keep_notes(partial(owed, gateway.running, gateway.admission)))
         for upstream in gateway.fleet.upstreams.values():
             jobs.append(probes.watch(upstream, settings.health, gateway.admission.review, clock))
             jobs.append(Lookout(upstream, gateway.scheduler, carry_out, clock).run())
@@ -92,22 +110,15 @@ class Gateway:
             task.cancel()
         await asyncio.wait(self._background)
         self.fleet.close()
+        await self.recorder.sync()  # the wait for the store may be long
         try:
             async with self.clock.timeout(FLUSH_SECONDS):
                 await self.recorder.flush()
         except TimeoutError:
             log.error("records could not be stored", extra={"records": self.recorder.queue_length})
+        await self.recorder.close()
         await self.store.close()
         return drained and not self.recorder.queue_length
-
-    async def _restore(self) -> None:
-        try:
-            await self.store.tenancy.declare(self.settings.orgs.values())
-            history = await self.store.records.past_usage()
-            await self.budgets.refresh()
-        except StoreUnavailable as error:
-            raise OperatorError(f"the store cannot be used: {error}") from None
-        self.scheduler.restore(history, self.clock.time(), self.clock.monotonic())
 
     async def _listen(self) -> None:
         listen = self.settings.listen
@@ -129,6 +140,7 @@ class Gateway:
                 meters=self.meters,
                 now=clock.monotonic,
             ),
+            running=self.running,
             clock=clock,
         )
         metrics = Metrics(
@@ -161,10 +173,12 @@ class Gateway:
         return Router(routes, {"/admin/": admin_handler(admin, self.authenticator)})
 
     async def _healthz(self, exchange: Exchange) -> None:
-        if self.admission.open:
-            exchange.respond(200, TEXT, b"ok\n")
+        if reason := self.admission.closed():
+            exchange.respond(503, TEXT + b"Retry-After: 1\r\n", f"{reason}\n".encode())
+        elif trouble := self.recorder.trouble:
+            exchange.respond(200, TEXT, f"degraded: {trouble}\n".encode())
         else:
-            exchange.respond(503, TEXT + b"Retry-After: 1\r\n", b"accounting store unreachable\n")
+            exchange.respond(200, TEXT, b"ok\n")
 
 
 def _server_limits(settings: Settings) -> ServerLimits:

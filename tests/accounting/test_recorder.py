@@ -168,12 +168,12 @@ async def test_a_rejected_record_is_set_aside_alone(new_recorder, store, wire, c
 async def test_fail_closed_stops_admissions_and_keeps_every_record(new_recorder):
     recorder = new_recorder(queue_size=3)
     add(recorder, 2)
-    assert recorder.accepting
+    assert not recorder.refusal()
     add(recorder, 1)
-    assert not recorder.accepting
+    assert recorder.refusal()
     add(recorder, 2)
     await recorder.flush()
-    assert recorder.accepting
+    assert not recorder.refusal()
     assert counts(recorder) == (5, 0, 0, 0)
 
 
@@ -182,6 +182,6 @@ async def test_fail_open_drops_past_the_bound_and_says_so_sparingly(new_recorder
     add(recorder, 1003)
     clock.advance(10)
     add(recorder, 5)
-    assert recorder.accepting
+    assert not recorder.refusal()
     assert counts(recorder) == (0, 0, 1005, 3)
     assert [line.dropped for line in caplog.records] == [1, 1001]

@@ -57,7 +57,7 @@ class RunningGateway:
             base_url=self.url, limits=limits, timeout=90, verify=False, trust_env=False
         )
         self.records = []
-        self._stopped = False
+        self.stopped = False
         add = gateway.recorder.add
         gateway.recorder.add = lambda record: (self.records.append(record), add(record))
 
@@ -67,11 +67,11 @@ class RunningGateway:
 
     async def stop(self):
         await self.http.aclose()
-        if not self._stopped:
+        if not self.stopped:
             await self.drain(0)
 
     async def drain(self, grace):
-        self._stopped = True
+        self.stopped = True
         return await self.gateway.stop(grace)
 
     async def admin(self, method, path, body=None, secret=MASTER_KEY):

@@ -2,6 +2,7 @@ import math
 
 import pytest
 
+from llmflow.tenancy import key_cache
 from llmflow.tenancy.key_cache import LONGEST_LOOKUP, KeyCache
 from llmflow.tenancy.keys import Key
 
@@ -39,10 +40,20 @@ def test_a_lookup_is_overtaken_only_by_a_later_change_to_its_own_scopes(cache):
     assert not cache.changed_since(KEY, cache.generation)
 
 
-def test_changes_are_forgotten_only_when_all_that_they_could_age_has_expired(cache):
+def test_changes_are_forgotten_only_when_all_that_they_could_age_has_expired(cache, monkeypatch):
+    monkeypatch.setattr(key_cache, "MAX_CHANGES", 1)
     cache.invalidate(("team", "a"), 2)
 
     cache.invalidate(("key", "k_3"), 2 + 30 + LONGEST_LOOKUP)
     assert cache.changed_since(KEY, 0)
     cache.invalidate(("key", "k_3"), 3 + 30 + LONGEST_LOOKUP)
     assert not cache.changed_since(KEY, 0)
+    assert cache.stand_in(b"key", 100, math.inf) is None
+
+
+def test_old_changes_keep_only_their_own_keys_from_standing_in(cache):
+    cache.invalidate(("team", "a"), 2)
+    cache.invalidate(("key", "k_3"), 1000)
+
+    assert [cache.stand_in(secret, 2000, 30) for secret in (b"key", b"other", b"new")] == [None, OTHER, None]
+    assert [cache.stand_in(b"other", now, 30) for now in (2029, 2030)] == [OTHER, None]

@@ -1,7 +1,7 @@
 """Keeps the ledger in step with the store.
 
 Invariant: at every instant the ledger counts each of this gateway's charges once. A reading is taken while
-the recorder stands still, so the records that it lacks are exactly those in the recorder's queue.
+the recorder stands still, so the records that it lacks are exactly those in the recorder's backlog.
 """
 
 import logging

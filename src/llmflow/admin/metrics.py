@@ -141,7 +141,16 @@ class Metrics:
         yield _gauge("accounting_queue_length", "Records not yet stored.", (), {(): recorder.queue_length})
         yield _counter("accounting_written", "Records stored.", (), {(): recorder.written})
         yield _counter("accounting_failed", "Records that the store rejected.", (), {(): recorder.failed})
-        yield _counter("accounting_dropped", "Records dropped from a full queue.", (), {(): recorder.dropped})
+        yield _counter("accounting_dropped", "Records that found no room.", (), {(): recorder.dropped})
+        yield _gauge("accounting_spooled", "Records waiting in the journal.", (), {(): recorder.spooled})
+        yield _counter("accounting_replayed", "Records stored after a restart.", (), {(): recorder.replayed})
+        size, full, failing, damaged = 0, False, False, 0
+        if (journal := recorder.journal) is not None:
+            size, full, failing, damaged = journal.size, journal.full, journal.failing, journal.folder.damaged
+        yield _gauge("accounting_spool_bytes", "The size of the journal's records.", (), {(): size})
+        yield _gauge("accounting_spool_full", "1 while the journal is full.", (), {(): full})
+        yield _gauge("accounting_spool_failing", "1 while the journal's disk fails.", (), {(): failing})
+        yield _counter("accounting_spool_damaged", "Entries of the journal set aside.", (), {(): damaged})
 
 
 def _gauge(name: str, about: str, labels: Sequence[str], series: Series) -> Metric:

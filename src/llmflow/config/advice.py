@@ -16,6 +16,10 @@ def advise(root: Section, settings: Settings, report: Report) -> None:
             "the store is in memory, so keys and usage records do not survive a restart; "
             'add a "store" block with kind = "sqlite" and a path',
         )
+    if settings.store.kind == "memory" and settings.store.spool_dir:
+        report.warn(
+            store.positions["spool_dir"], "a store in memory has no journal, so spool_dir is not used"
+        )
     if settings.metrics_token is None and not is_loopback(settings.listen.host):
         report.warn(
             root.positions["listen"],

@@ -38,6 +38,8 @@ _STORE = Schema(
         "fail_closed": Attribute(BOOLEAN),
         "queue_size": Attribute(integer(1, 10_000_000)),
         "batch_size": Attribute(integer(1, 100_000)),
+        "spool_dir": Attribute(kinds.PATH),
+        "spool_max_bytes": Attribute(integer(0, 2**36)),
     }
 )
 

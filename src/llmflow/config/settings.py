@@ -31,6 +31,8 @@ class StoreSettings:
     fail_closed: bool = True
     queue_size: int = 10_000
     batch_size: int = 256
+    spool_dir: str | None = None  # None leaves it to the kind
+    spool_max_bytes: int = 256 << 20  # 0 for no journal
 
 
 @dataclass(frozen=True, kw_only=True)

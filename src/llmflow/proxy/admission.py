@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from llmflow.accounting.budgets import Budgets
-from llmflow.accounting.recorder import Recorder
+from llmflow.accounting.recorder import UNREACHABLE, Recorder
 from llmflow.clock import Clock
 from llmflow.dialects.usage import Usage
 from llmflow.errors import Refusal
@@ -31,10 +31,9 @@ class Admission:
         self._clock = clock
         self._key_uses: defaultdict[str, KeyUse] = defaultdict(KeyUse)  # one for each key that was used
 
-    @property
-    def open(self) -> bool:
-        """False while `fail_closed` refuses every request: it could not be checked, or not be recorded."""
-        return self._budgets.accepting and self._recorder.accepting
+    def closed(self, org: str | None = None) -> str | None:
+        """Why `fail_closed` refuses requests, if it does: they could not be checked, or not be recorded."""
+        return self._recorder.refusal(org) or (None if self._budgets.accepting else UNREACHABLE)
 
     def admit(self, call: Call) -> Ticket:
         """A ticket, which the caller must settle, or a `Refusal` that has taken nothing."""
@@ -61,6 +60,8 @@ class Admission:
     async def turn(self, ticket: Ticket, exchange: Exchange) -> Load:
         """The engine to send it to, once it has its seats."""
         claim, team = ticket.claim, ticket.call.key.team
+        if ticket.attempted:
+            self._recorder.void_note(ticket.call.id.decode())
         while ticket.refusal is None and claim.queued_at is not None:
             limit = claim.stake.zone.pool.settings.max_wait
             reason = f"no seat came free within {limit:g} s (max_wait)"
@@ -95,18 +96,16 @@ class Admission:
         """An engine's health may have changed."""
         carry_out(self._scheduler.review(self._clock.monotonic()))
 
-    def settle(self, ticket: Ticket, status: int, usage: Usage, upstream: str) -> None:
+    def record(self, ticket: Ticket, status: int, usage: Usage, upstream: str) -> None:
+        """All that has to precede the answer's last bytes. `settle` must follow in the same turn."""
+        if ticket.attempted and ticket.record is None:
+            ticket.record = self.record_of(ticket, status, usage, upstream)
+            self._recorder.add(ticket.record)
+
+    def record_of(self, ticket: Ticket, status: int, usage: Usage, upstream: str) -> Record:
         call, claim, tokens, now = ticket.call, ticket.claim, usage.tokens, self._clock.monotonic()
         key, model = call.key, call.model
-        cost = model.prices.cost(tokens)
-        orders = self._scheduler.leave(claim, now, cost, tokens.total)  # first: it refuses a second time
-        claim.holder = None  # or the two would keep each other until a collection
-        if orders:
-            carry_out(orders)
-        ticket.key_use.settle(ticket.held_tokens, tokens.total, now)
-        if not ticket.attempted:
-            return
-        record = Record(
+        return Record(
             request_id=call.id.decode(),
             ended_at=self._clock.time(),
             org=key.org,
@@ -120,7 +119,7 @@ class Admission:
             upstream=upstream,
             tokens=tokens,
             prices=model.prices,
-            cost=cost,
+            cost=model.prices.cost(tokens),
             estimated=usage.estimated,
             status=status,
             latency_ms=round((now - call.arrived_at) * 1000),
@@ -128,16 +127,30 @@ class Admission:
             borrowing=claim.borrowing,
             stream=call.inference.stream,
         )
-        self._recorder.add(record)
+
+    def settle(self, ticket: Ticket, status: int, usage: Usage, upstream: str) -> None:
+        call, claim, tokens, now = ticket.call, ticket.claim, usage.tokens, self._clock.monotonic()
+        key, model = call.key, call.model
+        cost = model.prices.cost(tokens)
+        orders = self._scheduler.leave(claim, now, cost, tokens.total)  # first: it refuses a second time
+        claim.holder = None  # or the two would keep each other until a collection
+        if orders:
+            carry_out(orders)
+        ticket.key_use.settle(ticket.held_tokens, tokens.total, now)
+        if not ticket.attempted:
+            return
+        self.record(ticket, status, usage, upstream)
+        record = ticket.record
+        assert record is not None
         self._budgets.ledger.charge(record)
         self._meters.count(record)
         self._meters.queue_wait[model.pool, key.org].observe(claim.queued_for)
 
     def _check_payment(self, call: Call) -> None:
         key = call.key
-        if not self.open:
+        if reason := self.closed(key.org):
             self._meters.denied[key.team, "store_unavailable"] += 1
-            raise Refusal(503, "accounting store unreachable", retry_after=1)
+            raise Refusal(503, reason, retry_after=1)
         try:
             self._budgets.ledger.check(key, call.tags, call.model.name, self._clock.time())
         except Refusal:

@@ -2,8 +2,10 @@
 
 import asyncio
 import hmac
+import math
 from functools import partial
 
+from llmflow.accounting.budgets import STALE_PERIODS
 from llmflow.clock import Clock
 from llmflow.config.settings import Settings
 from llmflow.errors import Refusal
@@ -17,6 +19,9 @@ from llmflow.tenancy.keys import Key, hash_secret
 from llmflow.tenancy.roles import MASTER, TOKEN_PREFIX, Caller
 
 CHALLENGE = b"WWW-Authenticate: Bearer\r\n"
+
+PATIENCE = 1.0  # how long a known key waits to be confirmed, and the pause after a lookup has failed
+OUTAGE_SECONDS = 10.0  # after a failure, known keys do not wait at all; longer than a lookup can hang
 
 
 def bearer_token(authorization: bytes | None) -> bytes:
@@ -37,6 +42,9 @@ class Authenticator:
         self._master_key = settings.master_key
         self._store = store
         self._meters = meters
+        self._clock = clock
+        self._grace = STALE_PERIODS * settings.budget_refresh if settings.store.fail_closed else math.inf
+        self._failed_at = -math.inf  # of the latest lookup, unless one has succeeded since
         self._now = clock.monotonic
         self._time = clock.time
         self._failures = AuthFailures(settings.auth_failures_per_minute)
@@ -53,12 +61,15 @@ class Authenticator:
             if not token or self.cache.missed(secret_hash, now):
                 raise self._failure(token, peer)
         elif (age := now - cached[1]) < self.cache.ttl:
-            if age > self.cache.ttl / 2:
+            if age > self.cache.ttl / 2 and now - self._failed_at >= PATIENCE:
                 self._look_up(secret_hash)  # ahead of need, so that a busy key never waits for the store
             key = cached[0]
             return key if key.expires_at is None else self._unexpired(key, peer)
 
-        found = await asyncio.shield(self._look_up(secret_hash))
+        if cached is None or cached[1] == -math.inf:
+            found = await asyncio.shield(self._look_up(secret_hash))
+        else:
+            found = await self._confirm(secret_hash)
         if isinstance(found, StoreUnavailable):
             self._meters.denied[cached[0].team if cached else "", "store_unavailable"] += 1
             raise Refusal(503, "key store unreachable", retry_after=1)
@@ -77,6 +88,22 @@ class Authenticator:
             if caller is not None:
                 return caller
         raise self._failure(token, peer)
+
+    async def _confirm(self, secret_hash: bytes) -> Key | StoreUnavailable | None:
+        """The store's word on a key that was valid, or the cache's if the store is dead or hung."""
+        since_failure = self._now() - self._failed_at
+        if since_failure >= OUTAGE_SECONDS:
+            try:
+                async with self._clock.timeout(PATIENCE):
+                    found = await asyncio.shield(self._look_up(secret_hash))
+                if not isinstance(found, StoreUnavailable):
+                    return found
+            except TimeoutError:
+                self._failed_at = self._now()
+        elif since_failure >= PATIENCE:
+            self._look_up(secret_hash)
+        known = self.cache.stand_in(secret_hash, self._now(), self._grace)
+        return known or await asyncio.shield(self._look_up(secret_hash))
 
     def _unexpired(self, key: Key, peer: str) -> Key:
         """An expired key stays in the cache, where a change to its expiry reaches it. A miss has no id."""
@@ -97,10 +124,12 @@ class Authenticator:
             while True:
                 generation, asked_at = self.cache.generation, self._now()
                 key = await self._store.keys.find(secret_hash)
+                self._failed_at = -math.inf
                 if key is None or not self.cache.changed_since(key, generation):  # else it was overtaken
                     self.cache.remember(secret_hash, key, asked_at)
                     return key
         except StoreUnavailable as outage:
+            self._failed_at = self._now()
             return outage  # not raised: nobody waits for a lookup made ahead of need
         finally:
             del self._lookups[secret_hash]

@@ -13,6 +13,7 @@ from llmflow.http.exchange import JSON, Exchange
 from llmflow.proxy.authentication import Authenticator
 from llmflow.proxy.delivery import Courier, Delivery
 from llmflow.proxy.reply import Reply
+from llmflow.proxy.running import Running
 from llmflow.proxy.ticket import Call
 from llmflow.tenancy.keys import Key
 from llmflow.tenancy.tags import request_tags
@@ -24,6 +25,7 @@ class Proxy:
     authenticator: Authenticator
     isolation: Isolation
     courier: Courier
+    running: Running
     clock: Clock
 
     async def infer(self, dialect: Dialect, exchange: Exchange) -> None:
@@ -39,6 +41,7 @@ class Proxy:
         admission, reply = self.courier.admission, Reply(exchange)
         ticket = admission.admit(call)
         delivery = Delivery(self.courier, reply, ticket, authenticating)
+        self.running[delivery] = ticket
         try:
             if call.inference.stream:
                 reply.keep_alive(self.settings.limits.heartbeat_interval, self.clock)
@@ -50,12 +53,14 @@ class Proxy:
                 if exchange.interruption is None:
                     raise
                 delivery.refusal = exchange.interruption
+            admission.record(ticket, delivery.status, delivery.usage, delivery.upstream)
             delivery.finish()
         except Exception:
             delivery.refusal = Refusal(500, "internal error")  # for the record; the server answers
             raise
         finally:
             # Nothing is awaited after the answer ends, so its client's next request finds all settled.
+            del self.running[delivery]
             reply.close()
             admission.settle(ticket, delivery.status, delivery.usage, delivery.upstream)
 

@@ -12,6 +12,7 @@ from llmflow.errors import Refusal
 from llmflow.quotas.key_limits import KeyUse
 from llmflow.scheduling.claim import Action, Claim, Order
 from llmflow.tenancy.keys import Key
+from llmflow.usage.record import Record
 
 
 class Call(Struct):
@@ -38,6 +39,7 @@ class Ticket(Struct):
     waiter: asyncio.Future[None] | None = None  # while it waits in the queue
     withdraw: Callable[[], None] | None = None  # closes the attempt under way
     attempted: bool = False
+    record: Record | None = None  # once the journal has it
 
 
 def carry_out(orders: Iterable[Order]) -> None:

@@ -1,6 +1,6 @@
 """Virtual keys, found by the hash of their secret."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 from typing import Any
 
@@ -65,6 +65,11 @@ class Keys:
         It may have expired. For the secret from before a rotation, it expires when the grace period ends.
         """
         return await self._lookups.run(partial(_in_force, secret_hash=secret_hash))
+
+    async def any_of(self, key_ids: Collection[str]) -> bool:
+        """Whether it has one of them, revoked or not."""
+        query = select(exists().where(keys.c.id.in_(key_ids)))
+        return await self._lookups.run(lambda connection: connection.execute(query).scalar_one())
 
 
 def _in_force(connection: Connection, secret_hash: bytes) -> Key | None:

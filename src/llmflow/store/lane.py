@@ -69,11 +69,14 @@ class Lane:
         # A call stays until its thread is done with it, so a hung database fills the backlog, not memory.
         self._calls: set[_Call] = set()
         self._closed = False
+        self.ready = True  # False while the schema may not be this release's
 
     async def run(self, work: Callable[[Connection], T]) -> T:
         """Run `work` in one transaction. The deadline includes its wait for a thread."""
         if self._closed:
             raise StoreUnavailable("the store is closed")
+        if not self.ready:
+            raise StoreUnavailable("the store has not answered since the gateway started")
         if len(self._calls) >= self._backlog:
             raise StoreUnavailable("too many calls are waiting for the store")
         call = _Call()

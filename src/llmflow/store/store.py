@@ -1,12 +1,14 @@
 """The store: what outlives the process. Any call may raise `StoreUnavailable`."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Self
 
 from llmflow.clock import Clock
 from llmflow.config.settings import Settings, StoreSettings
 from llmflow.store.child import Child
 from llmflow.store.database import Database
+from llmflow.store.errors import ServerAway, StoreUnavailable
 from llmflow.store.keys import Keys
 from llmflow.store.lane import Lane
 from llmflow.store.opening import open_database
@@ -30,6 +32,8 @@ class Store:
         self._lanes = lookups, writes, reads, self.upkeep
         self.child = Child(database.settings, clock, backlog=64, deadline=READ_DEADLINE)
         self._database = database
+        self._clock = clock
+        self._preparation: Callable[[float, float], None] | None = None  # while it is still to be done
         self.tenancy = Tenancy(writes, clock)
         self.keys = Keys(lookups, writes)
         self.records = Records(writes, reads, clock, database.writer.dialect.name)
@@ -45,6 +49,32 @@ class Store:
     ) -> Self:
         """Creates, migrates or adopts the database, unless `read_only`. Raises `OperatorError`."""
         return cls(await asyncio.to_thread(open_database, settings, read_only, clock, half_life), clock)
+
+    @classmethod
+    async def open_unprepared(cls, settings: StoreSettings, clock: Clock) -> Self:
+        """Needs no server. Calls fail until `prepare` has succeeded. Raises `OperatorError`."""
+        if settings.kind != "postgres" or settings.dsn is None:
+            return await cls.open(settings, clock)
+        from llmflow.store.postgres.database import PostgresDatabase  # its driver is slow to import
+
+        database = PostgresDatabase(settings.dsn)
+        store = cls(database, clock)
+        store._preparation = database.prepare
+        for lane in store._lanes:
+            lane.ready = False
+        return store
+
+    async def prepare(self, half_life: float) -> None:
+        """Does what `open_unprepared` put off. Raises `OperatorError` for what waiting will not mend."""
+        if self._preparation is None:
+            return
+        try:
+            await asyncio.to_thread(self._preparation, self._clock.time(), half_life)
+        except ServerAway as error:
+            raise StoreUnavailable(str(error)) from None
+        self._preparation = None
+        for lane in self._lanes:
+            lane.ready = True
 
     async def close(self) -> None:
         """Calls still under way fail."""

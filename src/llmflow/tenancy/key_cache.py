@@ -10,6 +10,7 @@ from llmflow.tenancy.keys import Key
 
 MAX_KEYS = 200_000
 MAX_MISSES = 50_000
+MAX_CHANGES = 50_000
 LONGEST_LOOKUP = 60.0  # well past the store's deadline
 
 V = TypeVar("V")
@@ -19,6 +20,7 @@ class _Entry(Struct, gc=False):
     key: Key
     looked_up_at: float
     generation: int  # the changes up to this one are accounted for
+    doubted_at: float | None = None  # when the store first failed to confirm it
 
 
 class KeyCache:
@@ -32,6 +34,7 @@ class KeyCache:
     def __init__(self, ttl: float) -> None:
         self.ttl = ttl
         self.generation = 0  # counts changes
+        self._forgotten = 0  # the changes up to this one may have lost their marks
         self._keys: OrderedDict[bytes, _Entry] = OrderedDict()
         self._misses: OrderedDict[bytes, float] = OrderedDict()
         self._changes: OrderedDict[tuple[str, str], tuple[int, float]] = OrderedDict()
@@ -42,10 +45,20 @@ class KeyCache:
         if entry is None:
             return None
         if entry.generation != self.generation:
-            if self.changed_since(entry.key, entry.generation):
+            if entry.generation < self._forgotten or self.changed_since(entry.key, entry.generation):
                 entry.looked_up_at = -math.inf
             entry.generation = self.generation
         return entry.key, entry.looked_up_at
+
+    def stand_in(self, secret_hash: bytes, now: float, grace: float) -> Key | None:
+        """For a store that does not answer: the key as last seen, for `grace`, unless we have changed it."""
+        cached = self.get(secret_hash)
+        if cached is None or cached[1] == -math.inf:
+            return None
+        entry = self._keys[secret_hash]
+        if entry.doubted_at is None:
+            entry.doubted_at = now
+        return entry.key if now - entry.doubted_at < grace else None
 
     def missed(self, secret_hash: bytes, now: float) -> bool:
         return now < self._misses.get(secret_hash, now)
@@ -62,9 +75,13 @@ class KeyCache:
         self.generation += 1
         self._changes[scope] = self.generation, now
         self._changes.move_to_end(scope)
-        # What was read before an old change has expired anyway.
-        while next(iter(self._changes.values()))[1] < now - self.ttl - LONGEST_LOOKUP:
+        # An old mark still matters to an expired entry, which may stand in during an outage.
+        while len(self._changes) > MAX_CHANGES:
+            generation, changed_at = next(iter(self._changes.values()))
+            if changed_at >= now - self.ttl - LONGEST_LOOKUP:
+                break
             self._changes.popitem(last=False)
+            self._forgotten = generation
 
     def changed_since(self, key: Key, generation: int) -> bool:
         scopes = (

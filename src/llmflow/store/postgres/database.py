@@ -11,9 +11,10 @@ from sqlalchemy.exc import SQLAlchemyError, StatementError
 
 from llmflow.config.settings import StoreSettings
 from llmflow.errors import OperatorError
+from llmflow.store.errors import ServerAway
 from llmflow.store.migrations import migrate, steps_missing
 from llmflow.store.postgres import adoption, dsn, session
-from llmflow.store.postgres.session import Session, Unreachable
+from llmflow.store.postgres.session import Refused, Session, Unreachable
 
 # Limits on one statement, in seconds. A lane's deadline comes first: these bound what runs outside one.
 CHECK_WAIT = 10
@@ -36,18 +37,21 @@ class PostgresDatabase:
 
     @classmethod
     def open(cls, address: str, now: float, half_life: float) -> Self:
-        """Create, adopt or migrate the schema if it needs it."""
         database = cls(address)
-        with database._opening():
-            with database._checking() as connection:
+        database.prepare(now, half_life)
+        return database
+
+    def prepare(self, now: float, half_life: float) -> None:
+        """Create, adopt or migrate the schema if it needs it. After a failure it can be called again."""
+        with self._opening():
+            with self._checking() as connection:
                 outdated = steps_missing(connection) > 0
             if outdated:
-                with database.in_bulk() as connection:
+                with self.in_bulk() as connection:
                     if adoption.is_due(connection):
                         adoption.adopt(connection, now, half_life)
                     else:
                         migrate(connection)
-        return database
 
     @classmethod
     def open_read_only(cls, address: str) -> Self:
@@ -101,7 +105,13 @@ class PostgresDatabase:
         except (OperatorError, SQLAlchemyError, psycopg.Error) as error:
             self.close()
             cause = error if isinstance(error, OperatorError) else self.explain(error)
-            raise OperatorError(f"cannot use the PostgreSQL store: {cause}") from None
+            kind = ServerAway if _may_pass(error) else OperatorError
+            raise kind(f"cannot use the PostgreSQL store: {cause}") from None
+
+
+def _may_pass(error: BaseException) -> bool:
+    cause = error.orig if isinstance(error, StatementError) else error
+    return isinstance(cause, psycopg.OperationalError) and not isinstance(cause, Refused)
 
 
 def _engine(parameters: Mapping[str, str], *, read_only: bool) -> Engine:

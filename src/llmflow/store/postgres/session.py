@@ -29,12 +29,18 @@ _DEFAULTS = {
 }
 
 # libpq's messages quote the DSN, and a misplaced password can be any part of it. They are never shown.
-_CAUSES = {
+_PASSING_CAUSES = {
     "timeout expired": "it did not answer in time",
-    "resolve host": "its host name is unknown",
+    "resolve host": "its host name is unknown",  # as a stopped container's is
     "Connection refused": "it is not running, or not at that address",
     "Is the server running": "it cannot be reached",
     "the database system is": "it is starting or stopping",
+    "too many": "it has no connection to spare",
+    "connection slots": "it has no connection to spare",
+    "closed the connection": "it closed the connection",
+    "SSL SYSCALL": "it closed the connection",
+}
+_LASTING_CAUSES = {
     "no password supplied": "it wants a password",
     "authentication failed": "it refused the user or the password",
     "pg_hba.conf": "its pg_hba.conf does not admit this connection",
@@ -42,14 +48,18 @@ _CAUSES = {
     "certificate": "a TLS certificate is missing or was not accepted",
     "SSL": "TLS could not be set up",
     "does not exist": "the database or the user does not exist",
-    "too many": "it has no connection to spare",
-    "connection slots": "it has no connection to spare",
+    "permission denied for": "the user may not connect to the database",
+    "not permitted to log in": "the user may not log in",
     "invalid": "a parameter of the DSN has an invalid value",
 }
 
 
 class Unreachable(psycopg.OperationalError):
     """Its message is ours, and safe to show."""
+
+
+class Refused(Unreachable):
+    """Trying again will not help until an operator has changed something."""
 
 
 class Session(psycopg.Connection[TupleRow]):
@@ -92,10 +102,17 @@ def connect(parameters: Mapping[str, str], *, read_only: bool) -> Session:
         # No prepared statements: a generic plan for `id > $1` reads the whole table, and poolers lose them.
         session = Session.connect(prepare_threshold=None, **settings)
     except (psycopg.Error, ValueError) as error:
-        causes = (cause for sign, cause in _CAUSES.items() if sign in str(error))
-        raise Unreachable(f"no connection to the server: {next(causes, 'its log may say why')}") from None
+        raise _failure(str(error)) from None
     # A reader sees one snapshot, as in SQLite. A writer must see what was committed while it waited its turn.
     levels = psycopg.IsolationLevel
     session.isolation_level = levels.REPEATABLE_READ if read_only else levels.READ_COMMITTED
     session.read_only = read_only
     return session
+
+
+def _failure(message: str) -> Unreachable:
+    for kind, causes in (Unreachable, _PASSING_CAUSES), (Refused, _LASTING_CAUSES):
+        for sign, cause in causes.items():
+            if sign in message:
+                return kind(f"no connection to the server: {cause}")
+    return Unreachable("no connection to the server: its log may say why")

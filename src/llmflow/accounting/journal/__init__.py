@@ -1,0 +1,1 @@
+"""Files that keep each charge until the store has it."""

@@ -3,9 +3,11 @@
 import asyncio
 import signal
 import time
+from dataclasses import replace
 
 import pytest
 
+from llmflow.accounting.resumption import RETRY_SECONDS
 from llmflow.config.settings import StoreSettings
 from llmflow.errors import OperatorError
 from llmflow.store.errors import StoreUnavailable
@@ -138,3 +140,63 @@ async def test_a_write_gives_up_on_a_server_that_freezes(server, store, clock, d
     server.thaw()
     if ending == "deadline":
         assert await store.records.add([record()], WEEK) == 1
+
+
+@pytest.mark.parametrize("how", ["stopped", "frozen"])
+async def test_a_gateway_starts_without_its_server_and_takes_everything_up(
+    server, store_settings, start_gateway, upstream, clock, monkeypatch, how
+):
+    monkeypatch.setattr("llmflow.app.FLUSH_SECONDS", 0)
+    site = gateway.settings(gateway.model(upstream.url), store=replace(store_settings, fail_closed=False))
+    first = await start_gateway(site)
+    key = await first.new_key()
+    await first.admin("PUT", "/budgets", {"kind": "team", "name": "a", "period": "day", "max_cost": 6e-6})
+    await first.chat(key)
+    await first.gateway.recorder.flush()
+    server.stop()
+    try:
+        assert (await first.chat(key)).status_code == 200
+        stopping = asyncio.create_task(first.stop())
+        await until(lambda: clock.advance(1e-6) or stopping.done())
+        if how == "frozen":
+            server.start()
+            server.freeze()
+        second = await start_gateway(site)
+        assert (await second.chat(key)).status_code == 503
+        assert (await second.http.get("/healthz")).status_code == 503
+        assert (await second.admin("GET", "/fairshare")).status_code == 200
+    finally:
+        server.thaw() if how == "frozen" else server.start()
+
+    clock.advance(RETRY_SECONDS)
+    await until(lambda: not second.gateway.admission.closed())
+    assert execute(store_settings.dsn, "SELECT count(*) FROM llmflow_usage") == [(2,)]
+    assert await second.metric("fairshare_usage", org="A") == pytest.approx(6560e-9, rel=1e-3)
+    assert "budget exhausted" in (await second.chat(key)).text
+
+
+async def test_a_late_server_is_migrated_unless_its_schema_is_newer(
+    server, start_gateway, upstream, clock, after_gateways, caplog
+):
+    blank, newer = (after_gateways.enter_context(server.database(migrated=each)) for each in (False, True))
+    execute(newer, "UPDATE llmflow_schema_version SET version = 99")
+    sites = [
+        gateway.settings(gateway.model(upstream.url), store=StoreSettings(kind="postgres", dsn=dsn))
+        for dsn in (blank, newer, blank + " password=wrong")
+    ]
+    for site, words in (sites[1], "newer than this release"), (sites[2], "refused the user or the password"):
+        with pytest.raises(OperatorError, match=words):
+            await start_gateway(site)
+    server.stop()
+    try:
+        migrating, refusing = await start_gateway(sites[0]), await start_gateway(sites[1])
+        await refusing.http.get("/healthz")
+    finally:
+        server.start()
+
+    clock.advance(RETRY_SECONDS)
+    await until(lambda: not migrating.gateway.admission.closed())
+    assert (await migrating.chat(await migrating.new_key())).status_code == 200
+    await until(lambda: "the store cannot be used" in caplog.messages)
+    assert (await refusing.admin("POST", "/orgs", {"name": "new"})).status_code == 503
+    assert execute(newer, "SELECT count(*) FROM llmflow_orgs") == [(0,)]

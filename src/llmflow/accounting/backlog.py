@@ -74,8 +74,8 @@ class Backlog:
             self.length += len(records)
             self.unjournaled += len(records)
 
-    def charges(self) -> Iterator[Record]:
-        """As budgets count them: those out of memory come summed."""
+    def __iter__(self) -> Iterator[Record]:
+        """The charges, as budgets count them: those out of memory come summed."""
         yield from self._tally
         for run in self._runs:
             yield from run.records

@@ -7,7 +7,7 @@ that it has. So a write can fail or be cancelled at any point without losing or 
 import asyncio
 import logging
 import math
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 
 import msgspec
@@ -37,16 +37,6 @@ UNREACHABLE = "accounting store unreachable"
 FULL = "accounting journal full"
 FAILING = "accounting journal failing"
 FLOODED = "accounting journal nearly full, largely of this organisation's records"
-
-
-class _Unstored:
-    """A live view: it also gives the records that were added after it was made."""
-
-    def __init__(self, backlog: Backlog) -> None:
-        self._backlog = backlog
-
-    def __iter__(self) -> Iterator[Record]:
-        return self._backlog.charges()
 
 
 class Recorder:
@@ -199,7 +189,7 @@ class Recorder:
         async with self._writing:
             while self._in_doubt:
                 await self._write_batch()
-            yield _Unstored(self._backlog)
+            yield self._backlog
 
     async def _drain(self) -> None:
         while self._backlog.pending:

@@ -380,6 +380,15 @@ async def test_an_unusable_folder_is_an_error_if_chosen_and_a_warning_if_not(sit
     assert await statuses(gateway, await gateway.new_key(), 1) == [200]
 
 
+@sqlite_only
+async def test_a_limit_of_0_runs_without_a_journal(site):
+    gateway = await site.start(spool_max_bytes=0)
+
+    assert await statuses(gateway, await gateway.new_key(), 1) == [200]
+    assert (gateway.gateway.recorder.queue_length, await gateway.metric("accounting_spooled")) == (1, 0)
+    assert not site.spool.exists()
+
+
 def test_the_default_folder_follows_the_database_and_the_address_but_not_the_password():
     def named(dsn, port=1):
         store = StoreSettings(kind="postgres", dsn=dsn)

@@ -35,7 +35,7 @@ from llmflow.proxy.running import Running, owed
 from llmflow.proxy.ticket import carry_out
 from llmflow.scheduling.scheduler import Scheduler
 from llmflow.store.store import Store
-from llmflow.upstreams import probes
+from llmflow.upstreams import contexts, probes
 from llmflow.upstreams.lookout import Lookout
 from llmflow.upstreams.upstream import Fleet
 
@@ -57,7 +57,7 @@ class Gateway:
         self.clock = clock
         self.meters = Meters()
         self.scheduler = Scheduler(settings, clock.monotonic())
-        self.fleet = Fleet(self.scheduler.engines, clock)
+        self.fleet = Fleet(self.scheduler.loads, clock)
         self.recorder = Recorder(store, settings, clock, journal)
         self.alerts = Alerts(store, channels_of(settings.alerts), clock)
         self.budgets = Budgets(store, self.recorder, self.alerts, settings, clock)
@@ -96,6 +96,9 @@ class Gateway:
         for upstream in gateway.fleet.upstreams.values():
             jobs.append(probes.watch(upstream, settings.health, gateway.admission.review, clock))
             jobs.append(Lookout(upstream, gateway.scheduler, carry_out, clock).run())
+        unstated = [model.name for model in settings.models.values() if model.max_model_len is None]
+        for upstream in {upstream for name in unstated for upstream in gateway.fleet.serving[name]}:
+            jobs.append(contexts.watch(upstream, settings.health, clock))
         gateway._background = [asyncio.create_task(job) for job in jobs]
         return gateway
 
@@ -105,6 +108,7 @@ class Gateway:
 
     async def stop(self, grace: float) -> bool:
         """Drain, then store every record. False if a request had to be cut or a record is left unstored."""
+        self.admission.stop()
         drained = await self.server.close(grace)
         for task in self._background:
             task.cancel()

@@ -46,3 +46,7 @@ class Refusal(Exception):
         # A message may quote a client's text, which may hold a lone surrogate.
         message = self.message.encode(errors="replace").decode()
         return msgspec.json.encode({"error": {"message": message, "type": self.kind, "code": self.status}})
+
+
+def shutting_down() -> Refusal:
+    return Refusal(503, "the server is shutting down", retry_after=1)

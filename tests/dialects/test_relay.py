@@ -61,10 +61,40 @@ def test_even_garbage_reads_the_same_however_it_is_split(fragments, limit, cuts)
     assert whole[0] == b"" or whole[0].endswith(b"\n\n")
 
 
-def test_running_usage_is_hidden_from_a_client_that_did_not_ask():
-    passed, *_ = relayed([running(0, 5, 1), DONE])
+def as_vllm(index, text, count, details):
+    chunk = {"choices": [{"index": index, "delta": {"content": text}}]}
+    if count is not None:
+        chunk["usage"] = {"prompt_tokens": 33, "completion_tokens": count, "details": details, "last": 1}
+    return event(chunk | {"prompt_text": None})
 
-    assert passed == event({"choices": [{"index": 0}]})
+
+@given(
+    st.lists(st.tuples(st.integers(0, 1), texts | st.just('}],"usage":{')), min_size=1, max_size=6),
+    st.sampled_from([None, {"reasoning_tokens": 2}, {"a": {"b": {}}}]),
+    st.sampled_from([(False, False), (True, False), (True, True)]),
+    cuts,
+)
+def test_running_counts_are_kept_and_shown_only_on_request(outputs, details, wants, cuts):
+    counted = [(index, text, 3 * n) for n, (index, text) in enumerate(outputs)]
+    events = [as_vllm(*each, details) for each in counted]
+    bare = [as_vllm(index, text, None, None) for index, text in outputs]
+    asked = {"wants_usage": wants[0], "wants_running_usage": wants[1], "sequences": 2, "choices": 2}
+
+    for pieces in events, split(b"".join(events), cuts):
+        passed, usage, *_ = relayed(pieces, **asked)
+
+        assert passed == b"".join(events if wants[1] else bare)
+        assert usage.tokens == Tokens(33, sum({index: count for index, _, count in counted}.values()))
+
+
+def test_vllms_events_are_not_parsed(monkeypatch):
+    monkeypatch.setattr(Relay, "_look", None)
+
+    assert relayed([as_vllm(0, "a", 1, None), as_vllm(0, "b", 5, {"a": 1})])[1].tokens == Tokens(33, 5)
+
+
+def test_an_impossible_running_count_gives_way_to_the_events_seen():
+    assert relayed([running(0, 5, 1), running(0, 5, -2)])[1] == (Tokens(7, 2), True)
 
 
 @pytest.mark.parametrize(("choices", "prompt"), [(2, 5), (1, 10)])
@@ -73,7 +103,7 @@ def test_running_counts_are_per_choice_and_a_prompt_counts_once(choices, prompt)
 
     _, usage, *_ = relayed(pieces, choices=choices, sequences=2)
 
-    assert usage == (Tokens(prompt, 3), True)
+    assert usage == (Tokens(prompt, 3 + 1), True)  # a choice that was not asked for counts as one event
 
 
 def test_an_early_total_is_not_taken_for_the_last():

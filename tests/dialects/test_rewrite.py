@@ -179,8 +179,8 @@ def test_a_template_is_removed_from_the_template_arguments_too():
 @pytest.mark.parametrize(
     ("asked", "sent"),
     [
-        (None, {"include_usage": True}),
-        ({"continuous_usage_stats": True, "other": 1}, {"include_usage": True, "other": 1}),
+        (None, {"include_usage": True, "continuous_usage_stats": True}),
+        ({"other": 1}, {"include_usage": True, "continuous_usage_stats": True, "other": 1}),
         ({"continuous_usage_stats": True, "include_usage": True},) * 2,
     ],
 )

@@ -81,6 +81,7 @@ class FakeUpstream:
         self.answer = answer_well
         self.answer_probe = lambda request: request.respond(200, b"")
         self.answer_metrics = lambda request: request.respond(404, b"")
+        self.answer_models = lambda request: request.respond(404, b"")
         self.requests = []
         self.probes = []
         self._writers = set()
@@ -104,6 +105,9 @@ class FakeUpstream:
                 request = received
                 if request.path.endswith("/metrics"):
                     self.answer_metrics(request)
+                    continue
+                if request.path.endswith("/v1/models"):
+                    self.answer_models(request)
                     continue
                 probe = request.path.endswith("/health")
                 (self.probes if probe else self.requests).append(request)

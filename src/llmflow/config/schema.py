@@ -67,6 +67,8 @@ _HEALTH = Schema(
         "interval": Attribute(DURATION),
         "timeout": Attribute(DURATION),
         "cooldown": Attribute(DURATION),
+        "dead_after": Attribute(DURATION),
+        "stall_after": Attribute(DURATION),
         "path": Attribute(kinds.URL_PATH),
     }
 )
@@ -143,6 +145,7 @@ _MODEL = Schema(
         "upstream_model": Attribute(kinds.TEXT),
         "pool": Attribute(kinds.NAME),
         "class": Attribute(one_of(ModelClass), setting="model_class"),
+        "max_model_len": Attribute(integer(1, 2**30)),
         "key_file": Attribute(TOKEN_FILE, setting="key"),
     },
     {"cost": _COST, "upstream": _UPSTREAM},

@@ -56,6 +56,8 @@ class HealthSettings:
     interval: float = 5.0
     timeout: float = 2.0
     cooldown: float = 30.0
+    dead_after: float = 20.0
+    stall_after: float = 120.0
     path: str = "/health"
 
 
@@ -119,6 +121,7 @@ class Model:
     pool: str
     upstreams: tuple[UpstreamSettings, ...]
     model_class: ModelClass = "interactive"
+    max_model_len: int | None = None  # tokens; None leaves it to be asked of the engines
     prices: Prices = field(default_factory=Prices)
 
 

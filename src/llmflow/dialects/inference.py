@@ -2,35 +2,72 @@
 
 from msgspec import Struct
 
-from llmflow.dialects.document import Document, encode
+from llmflow.dialects.document import NULL, Document, encode
+from llmflow.dialects.media import media_sizes
+from llmflow.usage.cost import Prices, Tokens
 
 BYTES_PER_TOKEN = 4
+TOKENS_PER_MEDIUM = 1000  # about one image of a megapixel
 # Held against a key's tokens per minute when a request sets no maximum: about a typical chat answer.
 ASSUMED_OUTPUT_TOKENS = 256
-MAX_ESTIMATED_OUTPUT = 1 << 20  # tokens a sequence
+ASSUMED_CONTEXT = 1 << 20  # until a model's own is known
+TEMPLATE_TOKENS = 1024  # allowed for what a chat template adds, such as a default system prompt
 
 
 class Inference(Struct):
     fields: Document
     model: str
     estimated_prompt: int  # tokens
+    size: int = 0  # of its body
     sequences: int = 1  # prompts times choices
     choices: int = 1  # per prompt
     max_tokens: int | None = 0  # per sequence; None leaves it to the engine
+    context: int = ASSUMED_CONTEXT  # its model's, in tokens
+    media: int | None = None  # how many, once they have been looked for
     stream: bool = False
     flex: bool = False  # its client asked for it to be scheduled as batch work
     wants_usage: bool = False
+    wants_running_usage: bool = False
     tokens_per_event: int = 1
+    hides_reasoning: bool = False  # so the engine may generate at length without an event
 
     @property
     def estimated_tokens(self) -> int:
         output = ASSUMED_OUTPUT_TOKENS if self.max_tokens is None else self.max_tokens
         return self.estimated_prompt + output * self.sequences
 
+    @property
+    def most_prompt(self) -> int:
+        """No token is shorter than a byte, but a medium may take any number."""
+        self.weigh_media()
+        prompts = self.sequences // self.choices
+        whole = prompts * self.context
+        return whole if self.media else min(whole, self.size + prompts * TEMPLATE_TOKENS)
+
+    @property
+    def most_output(self) -> int:
+        each = self.context if self.max_tokens is None else min(self.max_tokens, self.context)
+        return each * self.sequences
+
+    @property
+    def most_unreported(self) -> int:
+        """The output that a stream's engine may have generated since its last event."""
+        return self.most_output if self.hides_reasoning else (self.tokens_per_event - 1) * self.sequences
+
+    def most_cost(self, prices: Prices) -> int:
+        prompt = self.most_prompt
+        return prices.cost(Tokens(prompt, self.most_output, prompt if prices.cached > prices.input else 0))
+
+    def weigh_media(self) -> None:
+        """Correct `estimated_prompt`. It means reading every message, so it waits until it matters."""
+        if self.media is None:
+            sizes = media_sizes(self.fields.get("messages", NULL))
+            self.media = len(sizes)
+            self.estimated_prompt += len(sizes) * TOKENS_PER_MEDIUM - sum(sizes) // BYTES_PER_TOKEN
+
     def bounded_output(self, estimate: int) -> int:
         """An estimate of the output tokens, held to what the request allowed."""
-        most = MAX_ESTIMATED_OUTPUT if self.max_tokens is None else min(self.max_tokens, MAX_ESTIMATED_OUTPUT)
-        return min(estimate, most * self.sequences)
+        return min(estimate, self.most_output)
 
     def body(self, upstream_model: str, priority: int) -> bytes:
         """For one attempt. The priority goes in the body too, since embeddings ignore the header."""

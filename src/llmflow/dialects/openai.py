@@ -55,9 +55,11 @@ _READ_FOR_GENERATION: Mapping[str, Kind[Any]] = {
     "stream": BOOLEAN,
     "stream_options": OBJECT,
     "stream_interval": POSITIVE,
+    "include_reasoning": BOOLEAN,
 }
 
 _TRUE = Raw(b"true")
+_SMALL_BODY_BYTES = 4096  # media in less than this cannot inflate an estimate
 _BATCH = re.compile(rb'\[\s*["\[]')  # a list of numbers is one prompt, and a list of messages is too
 
 
@@ -85,10 +87,12 @@ class Dialect:
             del arguments["chat_template"]
             fields["chat_template_kwargs"] = Raw(encode(arguments))
 
-        inference = Inference(fields, values["model"], len(body) // BYTES_PER_TOKEN)
+        inference = Inference(fields, values["model"], len(body) // BYTES_PER_TOKEN, len(body))
+        if len(body) > _SMALL_BODY_BYTES and body.find(b";base64,") >= 0:
+            inference.weigh_media()  # or an image would take the seats and the tokens of a book
         inference.flex = values.get("service_tier") == "flex"
         if self.generates:
-            _read_generation(inference, values)
+            _read_generation(inference, values, chat=not self.prompt_fields)
         elif values.get("encoding_format") not in (None, "float", "base64"):
             raise Refusal(400, "encoding_format must be float or base64: other answers carry no usage")
         if self.prompt_fields:
@@ -115,23 +119,24 @@ class Dialect:
         return usage_of_answer(answer, inference, estimated_output)
 
 
-def _read_generation(inference: Inference, values: Mapping[str, Any]) -> None:
+def _read_generation(inference: Inference, values: Mapping[str, Any], *, chat: bool) -> None:
     if values.get("use_beam_search"):
         raise Refusal(400, "use_beam_search is not available: vLLM runs it outside the priority order")
     inference.sequences = inference.choices = values.get("n") or 1
-    older, newer = values.get("max_tokens"), values.get("max_completion_tokens")
-    # Which of the two an engine obeys depends on the route, so the larger is the one to plan for.
+    older, newer = values.get("max_tokens"), values.get("max_completion_tokens") if chat else None
+    # Only chat knows the newer name. Given both, the larger is the one to plan for.
     inference.max_tokens = older if newer is None else max(newer, older or 0)
 
     options: Document = values.get("stream_options") or {}
     if options:
         inference.wants_usage = bool(BOOLEAN.read(options, "include_usage", "stream_options."))
+        running = BOOLEAN.read(options, "continuous_usage_stats", "stream_options.")
+        inference.wants_running_usage = inference.wants_usage and bool(running)  # as vLLM reads them
     if values.get("stream"):
         inference.stream = True
         inference.tokens_per_event = values.get("stream_interval") or 1
-        if not inference.wants_usage:
-            options.pop("continuous_usage_stats", None)  # it did nothing until we asked for usage
-        options["include_usage"] = _TRUE
+        inference.hides_reasoning = values.get("include_reasoning") is False
+        options["include_usage"] = options["continuous_usage_stats"] = _TRUE
         inference.fields["stream_options"] = Raw(encode(options))
 
 

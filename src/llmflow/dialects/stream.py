@@ -15,6 +15,11 @@ from llmflow.usage.cost import Tokens
 
 DONE = b"data: [DONE]\n\n"
 _STATUS = re.compile(rb'"code":\s*([45]\d\d)\b')
+# A quote inside generated text is escaped, so text cannot pass for any of these. Events are searched with
+# `find`, since `in` first tries its operand as an integer, which costs as much as the search.
+_BEFORE_USAGE = b'}],"usage":{'  # the end of a choice, which the total does not have
+_NESTED = re.compile(rb"\{[^{}]*+(?:\{[^{}]*+\}[^{}]*+)*+\}")
+_INDEX = re.compile(rb'"choices":\[\{"index":(\d{1,9})[,}]')
 
 
 class _Choice(Struct, gc=False):
@@ -22,12 +27,6 @@ class _Choice(Struct, gc=False):
 
 
 _decode_choices = msgspec.json.Decoder(list[_Choice] | None).decode
-
-
-def _needs_a_look(event: bytes) -> bool:
-    """A quote inside generated text is escaped, so almost no ordinary event holds any of these."""
-    # `find`, since `in` first tries its operand as an integer, which costs as much as the search.
-    return event.find(b'"usage"') >= 0 or event.find(b'"error"') >= 0 or event.find(b"[DONE]") >= 0
 
 
 def as_error_event(status: int, body: bytes) -> bytes:
@@ -48,7 +47,17 @@ class Relay:
     settled. Whatever follows it is dropped, so an error is never followed by `[DONE]`.
     """
 
-    __slots__ = ("_events", "_final", "_inference", "_running", "_splitter", "ended", "error", "fault")
+    __slots__ = (
+        "_counted",
+        "_events",
+        "_final",
+        "_inference",
+        "_running",
+        "_splitter",
+        "ended",
+        "error",
+        "fault",
+    )
 
     def __init__(self, inference: Inference, max_event_bytes: int) -> None:
         self.ended = False
@@ -56,16 +65,16 @@ class Relay:
         self.fault: BadAnswer | None = None
         self._inference = inference
         self._splitter = EventSplitter(max_event_bytes)
-        self._events = 0  # since the engine's last count
+        self._events = 0  # of output
+        self._counted = 0  # how many of them the engine's latest count covers
         self._final: Tokens | None = None
-        self._running: dict[int, Tokens] = {}
+        self._running: dict[int, bytes] = {}  # each choice's latest count, unparsed
 
     def feed(self, data: bytes) -> bytes:
         if self.ended:
             return b""
-        if self._splitter.is_one_event(data) and not _needs_a_look(data):
-            self._events += 1
-            return data
+        if self._splitter.is_one_event(data) and (ordinary := self._ordinary(data)):
+            return ordinary
         passed = []
         try:
             for event in self._splitter.feed(data):
@@ -81,36 +90,77 @@ class Relay:
         found = _STATUS.search(self.error or b"")
         return int(found[1]) if found else 502
 
-    def usage(self) -> Usage:
-        """The engine's total, or else its running counts, plus an estimate for the events that came later."""
-        uncounted = self._inference.bounded_output(self._events * self._inference.tokens_per_event)
-        if self._final is not None:
-            tokens = replace(self._final, completion=self._final.completion + uncounted)
-            return Usage(tokens, estimated=self._events > 0)
-        if not self._running:
-            return estimate(self._inference, uncounted)
-        prompts = {index // self._inference.choices: tokens for index, tokens in self._running.items()}
-        completion = sum(tokens.completion for tokens in self._running.values())
-        counted = Tokens(
+    @property
+    def totalled(self) -> bool:
+        """Whether the engine has given its total, which alone says what was cached."""
+        return self._final is not None
+
+    def reported(self) -> Tokens | None:
+        """The engine's total, or else the sum of its running counts. None if it gave no valid ones."""
+        if self._final is not None or not self._running:
+            return self._final
+        prompts, completion = {}, 0
+        for index, usage in self._running.items():
+            if (tokens := reported_tokens(usage)) is None:
+                return None
+            prompts[index // self._inference.choices] = tokens
+            completion += tokens.completion
+        return Tokens(
             sum(tokens.prompt for tokens in prompts.values()),
-            completion + uncounted,
+            completion,
             sum(tokens.cached for tokens in prompts.values()),
         )
-        whole = self.ended and self.error is None and self.fault is None and not self._events
-        return Usage(counted, estimated=not whole)
+
+    def usage(self) -> Usage:
+        """What the engine reported, plus an estimate for the events that came later."""
+        inference, tokens = self._inference, self.reported()
+        if tokens is None:
+            return estimate(inference, inference.bounded_output(self._events * inference.tokens_per_event))
+        if later := self._events - self._counted:
+            output = inference.bounded_output(tokens.completion + later * inference.tokens_per_event)
+            return Usage(replace(tokens, completion=max(output, tokens.completion)), estimated=True)
+        whole = self.totalled or (self.ended and self.error is None and self.fault is None)
+        return Usage(tokens, estimated=not whole)
+
+    def _ordinary(self, event: bytes) -> bytes | None:
+        """What to send for an event of output, as vLLM writes it. None if it has to be parsed."""
+        if event.find(b'"error"') >= 0:
+            return None
+        at = event.rfind(_BEFORE_USAGE)
+        if at < 0:
+            if event.find(b'"usage"') >= 0 or event.find(b"[DONE]") >= 0:
+                return None
+            self._events += 1
+            return event
+        start = at + len(_BEFORE_USAGE) - 1
+        end = event.find(b"}", start) + 1
+        if event.find(b"{", start + 1, end) >= 0:  # it has details
+            nested = _NESTED.match(event, start)
+            end = nested.end() if nested else 0
+        index = 0
+        if self._inference.sequences > 1:
+            found = _INDEX.search(event)
+            index = int(found[1]) if found else -1
+        if not end or not 0 <= index < self._inference.sequences:
+            return None
+        self._running[index], self._final = event[start:end], None
+        self._counted = self._events = self._events + 1
+        return event if self._inference.wants_running_usage else event[: at + 2] + event[end:]
 
     def _pass(self, event: bytes) -> bytes:
-        payload = data_of(event)
+        payload, whole = data_of(event), event + b"\n\n"
         if payload is None:
             # A comment before the first output would commit us to an upstream that may yet fail.
-            return event + b"\n\n" if self._events or self._running else b""
+            return whole if self._events else b""
         if payload.strip() == b"[DONE]":
             self.ended = True
             return b""
-        if _needs_a_look(payload) and (replacement := self._look(payload)) is not None:
+        if ordinary := self._ordinary(whole):
+            return ordinary
+        if (replacement := self._look(payload)) is not None:
             return replacement
         self._events += 1
-        return event + b"\n\n"
+        return whole
 
     def _look(self, payload: bytes) -> bytes | None:
         """What to send in place of an event that reports usage or an error. None for any other."""
@@ -125,16 +175,11 @@ class Relay:
         usage = chunk.pop("usage", NULL)
         if usage == NULL:
             return None
-        self._note(reported_tokens(usage), choices)
-        if self._inference.wants_usage:
-            return data_event(payload)
-        return data_event(encode(chunk)) if choices else b""
-
-    def _note(self, tokens: Tokens | None, choices: list[_Choice] | None) -> None:
-        if tokens is None:
-            return
         if not choices:
-            self._final, self._events = tokens, 0
-        elif 0 <= choices[0].index < self._inference.sequences:
-            self._running[choices[0].index] = tokens
-            self._final, self._events = None, 0
+            if (tokens := reported_tokens(usage)) is not None:
+                self._final, self._counted = tokens, self._events
+            return data_event(payload) if self._inference.wants_usage else b""
+        self._events += 1
+        if 0 <= choices[0].index < self._inference.sequences:
+            self._running[choices[0].index], self._final, self._counted = bytes(usage), None, self._events
+        return data_event(payload if self._inference.wants_running_usage else encode(chunk))

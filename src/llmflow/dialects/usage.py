@@ -47,7 +47,7 @@ _decode_reported = msgspec.json.Decoder(_Reported).decode
 _decode_answer = msgspec.json.Decoder(_Answer).decode
 
 
-def reported_tokens(usage: Raw) -> Tokens | None:
+def reported_tokens(usage: Raw | bytes) -> Tokens | None:
     """None if the counts are missing or impossible."""
     try:
         reported = _decode_reported(usage)
@@ -59,7 +59,8 @@ def reported_tokens(usage: Raw) -> Tokens | None:
 
 
 def estimate(inference: Inference, output: int = 0) -> Usage:
-    return Usage(Tokens(inference.estimated_prompt, output), estimated=True)
+    inference.weigh_media()
+    return Usage(Tokens(min(inference.estimated_prompt, inference.most_prompt), output), estimated=True)
 
 
 def usage_of_answer(answer: bytes | bytearray, inference: Inference, estimated_output: int) -> Usage:

@@ -1,5 +1,6 @@
 """One request and its answer, as a handler sees them."""
 
+from collections.abc import Callable
 from http import HTTPStatus
 from typing import TYPE_CHECKING, Protocol
 
@@ -95,6 +96,11 @@ class Exchange:
         connection.alarm.set(
             due, lambda: connection.interrupt(Refusal(status, message, retry_after=retry_after))
         )
+
+    def interrupt_with(self, due: float, reason: Callable[[], Refusal]) -> None:
+        """As `interrupt_at`, for a reason that is known only then."""
+        connection = self._connection
+        connection.alarm.set(due, lambda: connection.interrupt(reason()))
 
     def clear_deadline(self) -> None:
         self._connection.alarm.clear()

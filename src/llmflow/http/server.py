@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from email.utils import formatdate
 
 from llmflow.clock import Clock
-from llmflow.errors import Refusal
+from llmflow.errors import shutting_down
 from llmflow.http.connection import Connection
 from llmflow.http.exchange import Exchange
 
@@ -72,7 +72,7 @@ class Server:
             return True
         drained = not any(connection.answering for connection in self.connections)
         for connection in list(self.connections):
-            connection.cut(Refusal(503, "the server is shutting down", retry_after=1))
+            connection.cut(shutting_down())
         if not await self._empties_within(LAST_WORDS_SECONDS if grace else 0.0):
             for connection in list(self.connections):
                 connection.abort()

@@ -1,23 +1,27 @@
-"""Lets a call in, has it wait for its seats, and gives them back and charges it exactly once."""
+"""Lets a call in, has it wait for its seats and its hold, and gives them back and charges it exactly once."""
 
 import asyncio
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 
 from llmflow.accounting.budgets import Budgets
 from llmflow.accounting.recorder import UNREACHABLE, Recorder
 from llmflow.clock import Clock
 from llmflow.dialects.usage import Usage
-from llmflow.errors import Refusal
+from llmflow.errors import Refusal, shutting_down
 from llmflow.http.exchange import Exchange
 from llmflow.proxy.meters import Meters
 from llmflow.proxy.ticket import Call, Ticket, carry_out
+from llmflow.quotas.holds import Hold
 from llmflow.quotas.key_limits import KeyUse
+from llmflow.scheduling.claim import Claim
 from llmflow.scheduling.load import Load
 from llmflow.scheduling.scheduler import RETRY_SECONDS, Scheduler
 from llmflow.usage.record import Record
 
 WAITING_OVERHEAD_BYTES = 8 << 10  # what a waiting request keeps besides its body: a connection and a task
+_DENIALS = {"permission_denied": "no_share", "insufficient_quota": "budget"}
 
 
 class Admission:
@@ -30,15 +34,31 @@ class Admission:
         self._meters = meters
         self._clock = clock
         self._key_uses: defaultdict[str, KeyUse] = defaultdict(KeyUse)  # one for each key that was used
+        self._waiting: set[asyncio.Future[None]] = set()
+        self._stopping = False
 
     def closed(self, org: str | None = None) -> str | None:
         """Why `fail_closed` refuses requests, if it does: they could not be checked, or not be recorded."""
         return self._recorder.refusal(org) or (None if self._budgets.accepting else UNREACHABLE)
 
+    def stop(self) -> None:
+        """From now on, whatever is not at an engine is told to try again."""
+        self._stopping = True
+        for waiter in self._waiting:
+            if not waiter.done():
+                waiter.set_result(None)
+
     def admit(self, call: Call) -> Ticket:
         """A ticket, which the caller must settle, or a `Refusal` that has taken nothing."""
         key, model, inference, now = call.key, call.model, call.inference, self._clock.monotonic()
-        self._check_payment(call)
+        if self._stopping:
+            raise shutting_down()
+        self._check_open(call)
+        ledger, time = self._budgets.ledger, self._clock.time
+        hold = Hold(ledger, key, call.tags, model.name, model.prices, inference.most_cost, time)
+        if isinstance(refusal := hold.obstacle(), Refusal):
+            self._meters.denied[key.team, "budget"] += 1
+            raise refusal
         use = self._key_uses[key.id]
         try:
             use.check(key, now)
@@ -52,6 +72,7 @@ class Admission:
         )
         claim.size = call.size + WAITING_OVERHEAD_BYTES
         claim.tokens = prompt + (inference.max_tokens or 0)
+        claim.hold = hold
         claim.holder = ticket = Ticket(call, claim, inference.estimated_tokens, use)
         use.take(ticket.held_tokens, now)
         carry_out(self._scheduler.arrive(claim, now))
@@ -62,24 +83,30 @@ class Admission:
         claim, team = ticket.claim, ticket.call.key.team
         if ticket.attempted:
             self._recorder.void_note(ticket.call.id.decode())
+            if self._stopping and claim.reclaims:  # it would start again with too little time left
+                raise shutting_down()
         while ticket.refusal is None and claim.queued_at is not None:
+            if self._stopping:
+                raise shutting_down()
             limit = claim.stake.zone.pool.settings.max_wait
-            reason = f"no seat came free within {limit:g} s (max_wait)"
-            exchange.interrupt_at(claim.queued_at + limit, 429, reason, retry_after=RETRY_SECONDS)
-            ticket.waiter = asyncio.get_running_loop().create_future()
+            exchange.interrupt_with(claim.queued_at + limit, partial(_waited_too_long, claim, limit))
+            waiter = ticket.waiter = asyncio.get_running_loop().create_future()
+            self._waiting.add(waiter)
             try:
-                await ticket.waiter
+                await waiter
             except asyncio.CancelledError:
                 if exchange.interruption is not None and exchange.interruption.status == 429:
                     self._meters.denied[team, "queue"] += 1
                 raise
+            finally:
+                self._waiting.remove(waiter)
             exchange.clear_deadline()
         if ticket.refusal is not None:
             if not ticket.attempted:
-                self._meters.denied[team, "no_share" if ticket.refusal.status == 403 else "queue"] += 1
+                self._meters.denied[team, _DENIALS.get(ticket.refusal.kind, "queue")] += 1
             raise ticket.refusal
         if ticket.waiter is not None and not ticket.attempted:
-            self._check_payment(ticket.call)  # its budget may have run out while it waited
+            self._check_open(ticket.call)
         assert claim.load is not None
         return claim.load
 
@@ -130,29 +157,31 @@ class Admission:
 
     def settle(self, ticket: Ticket, status: int, usage: Usage, upstream: str) -> None:
         call, claim, tokens, now = ticket.call, ticket.claim, usage.tokens, self._clock.monotonic()
-        key, model = call.key, call.model
-        cost = model.prices.cost(tokens)
-        orders = self._scheduler.leave(claim, now, cost, tokens.total)  # first: it refuses a second time
-        claim.holder = None  # or the two would keep each other until a collection
-        if orders:
-            carry_out(orders)
-        ticket.key_use.settle(ticket.held_tokens, tokens.total, now)
-        if not ticket.attempted:
-            return
-        self.record(ticket, status, usage, upstream)
-        record = ticket.record
-        assert record is not None
-        self._budgets.ledger.charge(record)
-        self._meters.count(record)
-        self._meters.queue_wait[model.pool, key.org].observe(claim.queued_for)
-
-    def _check_payment(self, call: Call) -> None:
-        key = call.key
-        if reason := self.closed(key.org):
-            self._meters.denied[key.team, "store_unavailable"] += 1
-            raise Refusal(503, reason, retry_after=1)
+        if claim.left:
+            raise RuntimeError("a ticket was settled twice")
         try:
-            self._budgets.ledger.check(key, call.tags, call.model.name, self._clock.time())
-        except Refusal:
-            self._meters.denied[key.team, "budget"] += 1
-            raise
+            self.record(ticket, status, usage, upstream)
+            if ticket.record is not None:  # before its hold is given back, which lets others spend
+                self._budgets.ledger.charge(ticket.record)
+        finally:
+            orders = self._scheduler.leave(claim, now, call.model.prices.cost(tokens), tokens.total)
+            claim.holder = None  # or the two would keep each other until a collection
+            if orders:
+                carry_out(orders)
+            ticket.key_use.settle(ticket.held_tokens, tokens.total, now)
+        if ticket.record is not None:
+            self._meters.count(ticket.record)
+            self._meters.queue_wait[call.model.pool, call.key.org].observe(claim.queued_for)
+
+    def _check_open(self, call: Call) -> None:
+        if reason := self.closed(call.key.org):
+            self._meters.denied[call.key.team, "store_unavailable"] += 1
+            raise Refusal(503, reason, retry_after=1)
+
+
+def _waited_too_long(claim: Claim, limit: float) -> Refusal:
+    if claim.parked_for is None:
+        reason = f"no seat came free within {limit:g} s (max_wait)"
+    else:
+        reason = f"others still hold what is left of {claim.parked_for} after {limit:g} s (max_wait)"
+    return Refusal(429, reason, retry_after=RETRY_SECONDS)

@@ -8,9 +8,11 @@ from llmflow.dialects.stream import Relay
 from llmflow.dialects.usage import NOTHING, TooLarge, Usage, estimate
 from llmflow.http.client import ClientConnection, StaleConnection, TransportError
 from llmflow.http.exchange import JSON
+from llmflow.proxy.estimates import Estimates
 from llmflow.proxy.reply import Reply
 from llmflow.proxy.ticket import Ticket
 from llmflow.upstreams.upstream import Upstream
+from llmflow.usage.cost import Tokens
 
 UNSERVED = "no upstream could serve the request"
 
@@ -27,7 +29,9 @@ class Attempt:
 
     _on_output: Callable[[Ticket], None]
 
-    def __init__(self, upstream: Upstream, reply: Reply, ticket: Ticket, limits: Limits) -> None:
+    def __init__(
+        self, upstream: Upstream, reply: Reply, ticket: Ticket, limits: Limits, estimates: Estimates
+    ) -> None:
         self.upstream = upstream
         self.status = 0
         self.our_headers = b""
@@ -37,12 +41,16 @@ class Attempt:
         self._reply = reply
         self._ticket = ticket
         self._limits = limits
+        self._estimates = estimates
+        self._pulse = upstream.pulse
         self._deadline = 0.0
         self._connection: ClientConnection | None = None
         self._ended: asyncio.Future[Exception | None] | None = None
         self._sent = False
         self._withdrawn = False
         self._usage: Usage | None = None
+        self._cached: int | None = None
+        self._unread = False  # the engine ran on while our client took nothing
 
     async def run(
         self,
@@ -56,6 +64,7 @@ class Attempt:
         """Returns with the upstream's whole answer, or with a stream sent up to its last word."""
         self._deadline, self._on_output = deadline, on_output
         self._ticket.withdraw = self._withdraw
+        self.upstream.abandons.add(self._abandon)
         try:
             ending = self._send(self.upstream.origin.idle_connection() or await self._connect(), head, body)
             # All that can wait is done from here on, while the engine is already at work.
@@ -67,19 +76,45 @@ class Attempt:
                 error = await self._send(await self._connect(), head, body)
         finally:
             self._ticket.withdraw = None
+            self.upstream.abandons.discard(self._abandon)
             self._reply.exchange.throttle(None)
             if self._connection is not None:
+                self._unread = self._connection.paused
                 self._connection.close()
         if error is not None:
             raise error
 
-    def usage(self) -> Usage:
-        """The best that is known of what the engine did, however the attempt ended."""
+    def usage(self, now: float) -> Usage:
+        """The best that is known of what the engine has done, while the attempt runs or however it ended."""
         if self._usage is not None:
             return self._usage
-        if self.relay is not None and self._reply.begun:
-            return self.relay.usage()
-        return estimate(self._ticket.call.inference) if self._sent and self.status < 300 else NOTHING
+        ticket, relay = self._ticket, self.relay
+        inference = ticket.call.inference
+        if relay is not None and self._reply.begun:
+            usage = relay.usage()
+            if relay.totalled:
+                return usage
+            tokens = usage.tokens
+            unseen = inference.most_output if self._unread else inference.most_unreported
+            by_time = min(self._estimates.output(ticket, now), tokens.completion + unseen)
+            output = max(tokens.completion, by_time)
+        elif not self._sent or self.status >= 300 or (ticket.claim.lined and not ticket.claim.may_have_run):
+            return NOTHING
+        else:
+            tokens = estimate(inference).tokens
+            # A stream shows its first token, so one that has shown nothing has no output.
+            output = 0 if inference.stream else self._estimates.output(ticket, now)
+        if self._cached is None:
+            self._cached = self._estimates.cached(ticket)
+        cached = tokens.cached or min(self._cached, tokens.prompt)
+        return Usage(Tokens(tokens.prompt, output, cached), estimated=True)
+
+    def conclude(self, now: float) -> None:
+        """Fix its usage, and let later estimates learn from what the engine counted."""
+        usage = self._usage = self.usage(now)
+        counted = usage.tokens if not usage.estimated else self.relay and self.relay.reported()
+        if counted and counted.prompt:  # once the answer has left, since it reads the whole prompt
+            asyncio.get_running_loop().call_soon(self._estimates.learn, self._ticket, counted, now)
 
     async def _connect(self) -> ClientConnection:
         try:
@@ -105,6 +140,11 @@ class Attempt:
             self._connection = None
         if self._ended is not None and not self._ended.done():
             self._ended.set_result(Withdrawn())
+
+    def _abandon(self, cause: str) -> None:
+        if self._connection is not None and self._ended is not None and not self._ended.done():
+            self._connection.close()
+            self.on_error(TransportError(cause))
 
     def _await_head(self, now: float) -> None:
         due = now + self._limits.upstream_header_timeout
@@ -134,6 +174,7 @@ class Attempt:
             self._ticket.claim.ending = True  # the work is done, so closing it would free nothing
 
     def on_body(self, data: bytes) -> None:
+        self._pulse.beating = True
         relay = self.relay
         if relay is None:
             self.body += data

@@ -1,8 +1,9 @@
 """Gets an admitted call its answer: waits for its turn, tries an upstream, and again if it must."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from llmflow.config.settings import Settings
 from llmflow.dialects.sse import data_event
@@ -12,6 +13,7 @@ from llmflow.errors import Refusal
 from llmflow.http.client import ConnectionFailed, TransportError
 from llmflow.proxy.admission import Admission
 from llmflow.proxy.attempt import UNSERVED, Attempt, Withdrawn
+from llmflow.proxy.estimates import Estimates
 from llmflow.proxy.meters import Meters
 from llmflow.proxy.reply import Reply
 from llmflow.proxy.ticket import Ticket
@@ -33,6 +35,9 @@ class Courier:
     fleet: Fleet
     meters: Meters
     now: Callable[[], float]
+    estimates: defaultdict[tuple[str, Load], Estimates] = field(
+        default_factory=lambda: defaultdict(Estimates)
+    )
 
 
 class Delivery:
@@ -56,7 +61,10 @@ class Delivery:
 
     @property
     def usage(self) -> Usage:
-        return self._attempt.usage() if self._attempt else NOTHING
+        """So far. What our own error kept from its client is charged to nobody."""
+        if self._attempt is None or (self.refusal and self.refusal.status == 500 and not self._reply.begun):
+            return NOTHING
+        return self._attempt.usage(self._courier.now())
 
     @property
     def upstream(self) -> str:
@@ -66,7 +74,8 @@ class Delivery:
         try:
             await self._try_each()
         finally:
-            if self._ticket.attempted:
+            if self._attempt is not None:
+                self._attempt.conclude(self._courier.now())
                 meters = self._courier.meters
                 meters.overhead.observe(self._overhead)
                 meters.upstream.observe(self._courier.now() - self._first_sent_at)
@@ -92,7 +101,10 @@ class Delivery:
         while True:
             load = await courier.admission.turn(ticket, self._reply.exchange)
             upstream = courier.fleet.upstreams[load]
-            attempt = self._attempt = Attempt(upstream, self._reply, ticket, courier.settings.limits)
+            estimates = courier.estimates[ticket.call.model.name, load]
+            attempt = self._attempt = Attempt(
+                upstream, self._reply, ticket, courier.settings.limits, estimates
+            )
             try:
                 await self._run(attempt)
             except Withdrawn:

@@ -79,6 +79,7 @@ class Proxy:
         model = settings.models.get(inference.model)
         if model is None or not key.allows(model.name):
             raise Refusal(404, "the model does not exist", kind="model_not_found")
+        inference.context = self.courier.fleet.context(model) or inference.context
         tags = key.tags
         if settings.tags is not None and (
             header := exchange.headers.get(settings.tags.header.lower().encode())

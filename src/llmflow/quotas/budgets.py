@@ -1,6 +1,11 @@
-"""Budgets with their spend, and whether they allow a request."""
+"""Budgets with their spend and holds, and whether they allow a request.
+
+Invariant: an account's `held` is the sum of the holds that it covers. A hold is taken only while spent plus
+held is under every limit, so no budget is overshot by more than one request.
+"""
 
 from collections.abc import Iterable, Iterator
+from typing import Protocol
 
 from msgspec import Struct
 
@@ -11,6 +16,15 @@ from llmflow.usage.record import Record
 from llmflow.usage.times import rfc3339
 
 
+class Holder(Protocol):
+    key: Key
+    tags: tuple[str, ...]
+    model: str
+
+    @property
+    def amount(self) -> int: ...
+
+
 class Account(Struct, gc=False):
     """A budget's running count, which starts again by the clock when its period ends."""
 
@@ -19,6 +33,7 @@ class Account(Struct, gc=False):
     period_end: float
     spent: int
     least_limit: int  # without any temporary increase: under it, there is nothing more to work out
+    held: int = 0  # outlasts a period, since a request counts in the one in which it ends
 
     def roll(self, now: float) -> None:
         if now >= self.period_end:
@@ -27,7 +42,7 @@ class Account(Struct, gc=False):
 
     def spending(self, now: float) -> Spending:
         self.roll(now)
-        return Spending(self.budget, self.period_start, self.period_end, self.spent)
+        return Spending(self.budget, self.period_start, self.period_end, self.spent, self.held)
 
 
 Accounts = dict[Scope, tuple[Account, ...]]
@@ -58,41 +73,64 @@ def scopes_of(payer: Key | Record, key_id: str, tags: Iterable[str]) -> list[Sco
 
 class Ledger:
     def __init__(self) -> None:
-        self._accounts: Accounts = {}
+        self.accounts: Accounts = {}
+        self.holders: set[Holder] = set()  # even with no budget: a new one counts the work in flight
 
     def replace(self, stored: Accounts, unstored: Iterable[Record], only: Scope | None = None) -> None:
         """Take up a reading of the store, of all scopes or of one, and the records that it lacks."""
         for record in unstored:
             _charge(stored, record)
+        for holder in self.holders if stored else ():
+            for account in _covering(stored, holder):
+                account.held += holder.amount
         if only is None:
-            self._accounts = stored
+            self.accounts = stored
         else:
-            self._accounts.pop(only, None)
-            self._accounts.update(stored)
+            self.accounts.pop(only, None)
+            self.accounts.update(stored)
 
     def charge(self, record: Record) -> None:
-        if self._accounts:
-            _charge(self._accounts, record)
+        if self.accounts:
+            _charge(self.accounts, record)
 
-    def check(self, key: Key, tags: Iterable[str], model: str, now: float) -> None:
-        """Refuse if a budget is exhausted. Of several, the one that resets last gives the true wait."""
-        if not self._accounts:
-            return
-        worst = None
-        for scope in scopes_of(key, key.id, tags):
-            for account in self._accounts.get(scope, ()):
-                if account.spent >= account.least_limit and account.budget.model in ("", model):
-                    account.roll(now)
-                    exhausted = account.spent >= account.budget.limit(now)
-                    if exhausted and (worst is None or account.period_end > worst.period_end):
+    def obstacle(self, holder: Holder, now: float) -> Refusal | str | None:
+        """A refusal if a budget is exhausted, or else the name of one whose remainder is all held."""
+        worst = taken = None
+        for account in _covering(self.accounts, holder):
+            if account.spent + account.held >= account.least_limit:
+                account.roll(now)
+                limit = account.budget.limit(now)
+                if account.spent >= limit:
+                    if worst is None or account.period_end > worst.period_end:  # it gives the true wait
                         worst = account
-        if worst is not None:
-            raise _exhausted(worst, now)
+                elif account.spent + account.held >= limit:
+                    taken = taken or f"the budget of {account.budget}"
+        return taken if worst is None else _exhausted(worst, now)
+
+    def take(self, holder: Holder) -> None:
+        """On all its budgets. A request that moves to another engine has its hold already."""
+        if holder not in self.holders:
+            self.holders.add(holder)
+            for account in _covering(self.accounts, holder) if self.accounts else ():
+                account.held += holder.amount
+
+    def give_back(self, holder: Holder) -> None:
+        if holder in self.holders:
+            self.holders.remove(holder)
+            for account in _covering(self.accounts, holder) if self.accounts else ():
+                account.held -= holder.amount
 
     def spendings(self, now: float, scopes: Iterable[Scope] | None = None) -> Iterator[Spending]:
-        for scope in self._accounts if scopes is None else scopes:
-            for account in self._accounts.get(scope, ()):
+        for scope in self.accounts if scopes is None else scopes:
+            for account in self.accounts.get(scope, ()):
                 yield account.spending(now)
+
+
+def _covering(accounts: Accounts, holder: Holder) -> Iterator[Account]:
+    for scope in scopes_of(holder.key, holder.key.id, holder.tags):
+        for account in accounts.get(scope, ()):
+            if account.budget.model in ("", holder.model):
+                yield account
 
 
 def _charge(accounts: Accounts, record: Record) -> None:

@@ -1,7 +1,8 @@
 """A request as the scheduler sees it, and what the scheduler can order done with one."""
 
+from collections.abc import Hashable
 from enum import Enum
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from msgspec import Struct
 
@@ -12,6 +13,16 @@ from llmflow.scheduling.fair_tree import BORROWING
 if TYPE_CHECKING:
     from llmflow.scheduling.load import Load
     from llmflow.scheduling.zone import Stake
+
+
+class Hold(Protocol):
+    """What a request needs besides seats. It is taken with them, and given back while the request waits."""
+
+    def obstacle(self) -> Refusal | Hashable | None:
+        """A refusal, or what it must wait for, or None if it can be taken."""
+
+    def take(self) -> None: ...
+    def give_back(self) -> None: ...
 
 
 class Claim(Struct, eq=False):
@@ -27,8 +38,10 @@ class Claim(Struct, eq=False):
     size: int = 0  # bytes that it keeps in memory while it waits
     tokens: int = 0  # its prompt and the most output that it asked for
     holder: Any = None  # whoever carries out its orders
+    hold: Hold | None = None
 
     queued_at: float | None = None  # while it is in the queue
+    parked_for: Hashable | None = None  # its hold's obstacle, while it waits for that and not for seats
     queued_for: float = 0.0  # in all
     reclaims: int = 0
     left: bool = False
@@ -48,6 +61,9 @@ class Claim(Struct, eq=False):
     may_have_run: bool = False  # even if it is lined now, closing it could lose work
     started: bool = False  # its client has been sent some of the answer
     ending: bool = False  # set by its holder when there is nothing left to close
+
+    def obstacle(self) -> Refusal | Hashable | None:
+        return None if self.hold is None else self.hold.obstacle()
 
     @property
     def borrowing(self) -> bool:

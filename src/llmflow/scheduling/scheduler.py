@@ -3,7 +3,8 @@
 Each method takes an event and the time, and returns the orders that follow, to be carried out in turn.
 
 Invariants, besides the zones': a request waits only while it is no owner's and no engine has room for it,
-or while seats are gathered for a larger one ahead of it; and each seat is released once.
+or while seats are gathered for a larger one ahead of it, or while its hold cannot be taken; and each seat is
+released once.
 """
 
 import itertools
@@ -17,6 +18,7 @@ from llmflow.scheduling.claim import Action, Claim, Order
 from llmflow.scheduling.fair_tree import borrowing_priority, within_share_priority
 from llmflow.scheduling.load import Load, loads_by_model
 from llmflow.scheduling.memory import WaitingMemory
+from llmflow.scheduling.parking import Parking
 from llmflow.scheduling.pool import Pool, Standing
 from llmflow.scheduling.zone import Stake, Zone
 from llmflow.usage.decay import PastUsage, decayed
@@ -38,6 +40,7 @@ class Scheduler:
         self._available = {load: True for of_model in loads.values() for load in of_model}
         self.engines = list(self._available)
         self._backlogged: dict[Zone, None] = {}
+        self._parking = Parking()
         self._turns = itertools.count(1)
         self._half_life = settings.half_life
         self._idle_look = settings.health.interval
@@ -57,20 +60,21 @@ class Scheduler:
     def arrive(self, claim: Claim, now: float) -> list[Order]:
         """Send, queue or refuse it. Whichever it is, it must `leave` in the end."""
         stake = claim.stake
-        if stake.owns(claim.seats):
+        clear = claim.obstacle() is None
+        if clear and stake.owns(claim.seats):
             return [self._send(claim, stake.zone.usable, now)]
         account, pool = stake.account, stake.zone.pool.settings
         if pool.borrow == "shareholders" and not account.share:
             reason = f"pool {pool.name} serves only the organisations that have a share of it"
             return [Order(Action.REFUSE, claim, Refusal(403, reason))]
-        if not self._backlogged and (loads := _with_room(claim)):
+        if clear and not self._backlogged and (loads := _with_room(claim)):
             return [self._send(claim, loads, now)]
 
         self._enqueue(claim, now)
         orders = self._dispatch(now)
         if claim.queued_at is None:
             return orders
-        if pool.borrow == "spare" and not account.share:
+        if pool.borrow == "spare" and not account.share and claim.parked_for is None:
             reason = f"pool {pool.name} is full, and lends only its spare seats to those without a share"
             orders.append(self._turn_away(claim, reason, now))
         elif account.waiting > pool.max_queue:
@@ -97,10 +101,15 @@ class Scheduler:
         return [sent, *self._dispatch(now)]
 
     def leave(self, claim: Claim, now: float, cost: int = 0, tokens: int = 0) -> list[Order]:
-        """It has ended, wherever it was. Its charge counts in who goes next."""
+        """It has ended, wherever it was. Its charge counts in who goes next.
+
+        Its hold is given back, so its budgets must have been charged first.
+        """
         if claim.left:
             raise RuntimeError("a claim left twice")
         claim.left = True
+        if claim.hold is not None:
+            claim.hold.give_back()
         claim.stake.zone.pool.charge(claim.stake.account, claim.team, cost, tokens, now)
         orders: list[Order] = []
         if claim.load is not None:
@@ -111,6 +120,8 @@ class Scheduler:
                 orders = self._pass_on_seats(claim.stake, now)
         elif claim.queued_at is not None:
             self._dequeue(claim, now)
+        if self._parking.lines:
+            orders += self._unpark(now)
         return orders + self._dispatch(now) if self._backlogged else orders
 
     # An engine's life
@@ -142,7 +153,7 @@ class Scheduler:
                 orders += self._pass_on_seats(stake, now)
             orders += self._reclaim(load, now)
             orders += self._trim(load, now)
-        return orders + self._dispatch(now)
+        return orders + self._unpark(now) + self._dispatch(now)  # time, too, can free a hold
 
     # Usage
 
@@ -160,25 +171,43 @@ class Scheduler:
     # The queue
 
     def _enqueue(self, claim: Claim, now: float) -> None:
-        stake = claim.stake
+        if claim.hold is not None:
+            claim.hold.give_back()
         claim.queued_at = now
-        stake.queue.add(claim)
-        stake.account.waiting += 1
-        stake.zone.backlogged[stake] = self._backlogged[stake.zone] = None
+        claim.stake.account.waiting += 1
         self.memory.add(claim)
+        self._join_queue(claim)
 
     def _dequeue(self, claim: Claim, now: float) -> None:
-        stake, zone = claim.stake, claim.stake.zone
         assert claim.queued_at is not None
         claim.queued_for += now - claim.queued_at
         claim.queued_at = None
-        stake.queue.remove(claim)
-        stake.account.waiting -= 1
+        claim.stake.account.waiting -= 1
         self.memory.remove(claim)
+        if claim.parked_for is None:
+            self._leave_queue(claim)
+        else:
+            self._parking.remove(claim)
+
+    def _join_queue(self, claim: Claim) -> None:
+        stake = claim.stake
+        stake.queue.add(claim)
+        stake.zone.backlogged[stake] = self._backlogged[stake.zone] = None
+
+    def _leave_queue(self, claim: Claim) -> None:
+        stake, zone = claim.stake, claim.stake.zone
+        stake.queue.remove(claim)
         if not stake.queue.count:
             del zone.backlogged[stake]
             if not zone.backlogged:
                 del self._backlogged[zone]
+
+    def _unpark(self, now: float) -> list[Order]:
+        orders = []
+        for claim in self._parking.freed():
+            self._join_queue(claim)
+            orders += self._dispatch(now)
+        return orders
 
     def _turn_away(self, claim: Claim, reason: str, now: float) -> Order:
         self._dequeue(claim, now)
@@ -190,7 +219,13 @@ class Scheduler:
         while (claim := self._next_owner()) or (claim := self._next_for_room(gathering)):
             owner = claim.stake.owns(claim.seats)
             loads = claim.stake.zone.usable if owner else _with_room(claim, gathering)
-            if loads:
+            if isinstance(obstacle := claim.obstacle(), Refusal):
+                self._dequeue(claim, now)
+                orders.append(Order(Action.REFUSE, claim, obstacle))
+            elif obstacle is not None:
+                self._leave_queue(claim)
+                self._parking.add(claim, obstacle)
+            elif loads:
                 self._dequeue(claim, now)
                 orders.append(self._send(claim, loads, now))
             else:
@@ -230,6 +265,8 @@ class Scheduler:
         claim.turn = claim.team.turns[claim.key] = next(self._turns)
         claim.sent_at, claim.reclaim_at = now, now + stake.zone.pool.settings.reclaim_after
         claim.preempted = claim.may_have_run = claim.ending = False
+        if claim.hold is not None:
+            claim.hold.take()
         stake.hold(claim, seats)
         load.add(claim, now)
         return Order(Action.SEND, claim)

@@ -1,6 +1,7 @@
 """Reads an engine's gauges when the scheduler wants them, and has it look at the engine's line."""
 
 import logging
+import re
 from collections.abc import Callable, Iterable
 
 from llmflow.clock import Clock
@@ -15,6 +16,7 @@ log = logging.getLogger(__name__)
 
 MAX_METRICS_BYTES = 16 << 20  # vLLM's take 67 KB for each data-parallel rank
 TIMEOUT_SECONDS = 2.0
+_GENERATED = re.compile(rb"\nvllm:generation_tokens_total(?:\{.*\})? (\S+)")
 
 
 class Lookout:
@@ -28,6 +30,7 @@ class Lookout:
         self._load = load = upstream.load
         self._origin = Origin(load.upstream.base_url, clock, load.upstream.ca_pem)  # its own connection
         self._head = self._origin.head(b"GET", b"/metrics") + upstream.authorization
+        self._pulse = upstream.pulse
         self._scheduler = scheduler
         self._carry_out = carry_out
         self._clock = clock
@@ -45,6 +48,7 @@ class Lookout:
             self._origin.close()
 
     async def _read(self) -> None:
+        progress = None
         try:
             async with self._clock.timeout(TIMEOUT_SECONDS):
                 connection = self._origin.idle_connection() or await self._origin.connect()
@@ -61,7 +65,11 @@ class Lookout:
             elif status != 200:
                 self._observe(None, f"status {status}")
             else:
-                self._observe(read_gauges(body), "they are not vLLM's")
+                gauges = read_gauges(body)
+                self._observe(gauges, "they are not vLLM's")
+                if gauges is not None and (generated := _GENERATED.findall(body)):
+                    progress = generated, gauges.kv_usage  # a long prefill moves only the cache
+        self._pulse.read(progress)
 
     def _missed(self, cause: str) -> None:
         """What was learnt stands. Forgetting it would empty the whole queue into a struggling engine."""

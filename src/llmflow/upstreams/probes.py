@@ -19,6 +19,10 @@ async def watch(
     was_well = True
     while True:
         problem = await _probe(upstream.origin, settings, clock)
+        now, pulse = clock.monotonic(), upstream.pulse
+        lost = pulse.probed(settings, now, well=problem is None, busy=bool(upstream.abandons))
+        if problem is None and now < pulse.stalled_until:
+            problem = "it has stalled"
         well = problem is None
         upstream.load.health.probed(well=well)
         on_verdict()
@@ -28,6 +32,9 @@ async def watch(
             log.warning(
                 "upstream is unhealthy", extra={"upstream": upstream.origin.address, "cause": problem}
             )
+        if lost is not None:
+            for abandon in list(upstream.abandons):
+                abandon(lost)
         was_well = well
         await clock.sleep(settings.interval)
 

@@ -46,6 +46,7 @@ class Spending(Struct, frozen=True, gc=False):
     period_start: float
     period_end: float
     spent: int  # nano-GPU-hours
+    held: int = 0  # by this gateway's requests in flight
 
 
 def nano(gpu_hours: float) -> int:

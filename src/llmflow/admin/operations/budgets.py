@@ -76,6 +76,7 @@ class ListedBudget(SetBudget, kw_only=True):
     temp_increase: float | None = None
     temp_expiry: Stamp = ""
     spent: float
+    held: float
     limit: float
 
 
@@ -93,7 +94,7 @@ class Increased(Answer):
 
 
 async def list_budgets(admin: Admin, caller: Caller, page: Page) -> Annotated[bytes, list[ListedBudget]]:
-    """List budgets, with what is spent of them and their limit of the moment."""
+    """List budgets, with what is spent and held of them and their limit of the moment."""
     is_visible = await admin.read(caller, _visibility)
     spendings, now = admin.budgets.spendings(), admin.clock.time()
     await asyncio.sleep(0)
@@ -233,5 +234,6 @@ def _listed(spending: Spending, now: float) -> ListedBudget:
         temp_increase=budget.temp_increase or None,
         temp_expiry="" if budget.temp_expiry is None else rfc3339(budget.temp_expiry),
         spent=spending.spent / NANO,
+        held=spending.held / NANO,
         limit=budget.limit(now) / NANO,
     )

@@ -1,0 +1,96 @@
+"""Which prompts an engine has lately computed for a key, and so how much of a new one it had cached.
+
+vLLM reports cached tokens last, so an aborted stream never learns them. Only what we saw that engine compute
+is taken for cached: a rule from averages would sell any prefill at the cached price to whoever leaves early.
+"""
+
+import hashlib
+from collections import OrderedDict, deque
+from collections.abc import Hashable
+from typing import Literal, NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from llmflow.dialects.document import NULL, encode
+from llmflow.dialects.inference import Inference
+
+KEPT_SECONDS = 600.0
+PROMPTS_PER_SENDER = 32  # an agent's parallel conversations
+MAX_SENDERS = 4096  # the one that has been quiet for longest is forgotten
+LEAST_TOKENS = 64  # a shorter prompt saves less than its digest costs
+
+# Any other field may change how the prompt begins (`tools`) or whether the cache is used (`cache_salt`).
+_NO_BEARING = frozenset(
+    {"messages", "prompt", "stream", "stream_options", "stream_interval", "max_tokens", "n", "seed", "stop"}
+    | {"max_completion_tokens", "temperature", "top_p", "top_k", "user", "metadata", "service_tier"}
+)
+_DEFEAT_THE_CACHE = frozenset({"prompt_logprobs", "truncate_prompt_tokens"})
+
+
+class _Turn(Struct, gc=False):
+    role: Literal["user", "assistant", "tool"]  # a template may move a system message to the front
+
+
+_decode_turns = msgspec.json.Decoder(list[_Turn]).decode
+
+
+class _Computed(NamedTuple):
+    length: int
+    digest: bytes
+    tokens: int
+    at: float
+
+
+class Prefixes:
+    """One engine's. Only digests are kept, never text."""
+
+    def __init__(self) -> None:
+        self._by_sender: OrderedDict[Hashable, deque[_Computed]] = OrderedDict()
+
+    def remember(self, sender: Hashable, inference: Inference, tokens: int, now: float) -> None:
+        if tokens < LEAST_TOKENS or not _DEFEAT_THE_CACHE.isdisjoint(inference.fields):
+            return
+        text, digest = _open_ended(inference), _settings_digest(inference)
+        digest.update(text)
+        computed = self._by_sender.pop(sender, None) or deque(maxlen=PROMPTS_PER_SENDER)
+        computed.append(_Computed(len(text), digest.digest(), tokens, now))
+        self._by_sender[sender] = computed
+        if len(self._by_sender) > MAX_SENDERS:
+            self._by_sender.popitem(last=False)
+
+    def cached(self, sender: Hashable, inference: Inference, sent_at: float) -> int:
+        """The tokens of the longest prompt that this one repeats or continues, and that ended before it."""
+        text, digest = _open_ended(inference), _settings_digest(inference)
+        read, longest = 0, None
+        for earlier in sorted(self._by_sender.get(sender, ())):
+            if earlier.length <= len(text) and 0 <= sent_at - earlier.at <= KEPT_SECONDS:
+                digest.update(text[read : earlier.length])
+                read = earlier.length
+                if digest.digest() == earlier.digest:
+                    longest = earlier
+        if longest is None or ("messages" in inference.fields and not _only_turns(text[longest.length :])):
+            return 0
+        return longest.tokens
+
+
+def _open_ended(inference: Inference) -> memoryview:
+    """The prompt's JSON without its closing bracket or quote, so that a continuation starts with it."""
+    fields = inference.fields
+    text = memoryview(fields.get("messages") or fields.get("prompt", NULL))[:-1]
+    return text[: len(text) - 16 + len(bytes(text[-16:]).rstrip())] if len(text) >= 16 else text
+
+
+def _settings_digest(inference: Inference) -> "hashlib._Hash":
+    fields = inference.fields
+    # A route ignores the other's prompt field, so where both are given neither vouches for the other.
+    ignored = _NO_BEARING - {"prompt", "messages"} if {"prompt", "messages"} <= fields.keys() else _NO_BEARING
+    return hashlib.sha256(encode({name: fields[name] for name in sorted(fields.keys() - ignored)}))
+
+
+def _only_turns(added: memoryview) -> bool:
+    try:
+        _decode_turns(b"[%b]" % bytes(added).lstrip().removeprefix(b","))
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    return True

@@ -180,6 +180,7 @@ model "n" {
     [
         (FREE, "1:1: Warning: the store is in memory"),
         ('store {\nkind = "memory"\ndsn_file = "absent"\n}\n' + FREE, '3:12: Warning: "dsn_file" is ignored'),
+        ('store {\nkind = "memory"\nspool_dir = "s"\n}\n' + FREE, "3:13: Warning: a store in memory has no"),
         (STORE + MINIMAL, '4:1: Warning: model "m" has no prices'),
         (STORE + in_model("cost { input_per_mtok = 1 }"), '5:1: Warning: model "m" has no cached_per_mtok'),
         (

@@ -103,7 +103,7 @@ def test_a_mistake_gives_one_error(lines, expected):
         (MINIMAL.replace('"vllm.key"', "/etc/vllm.key"), "paths go in double quotes"),
         (MINIMAL.replace("4 }", "4"), "2:10: Unclosed block"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_mistake_causes_no_other_error(text, expected):
     assert expected in error(text)
@@ -191,7 +191,7 @@ model "n" {
         ('listen = ":80"\n' + STORE + FREE, "1:10: Warning: /metrics shows"),
         (STORE + FREE.replace("u.example", "u.example/v1/"), "7:29: Warning: base_url ends in /v1"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_warnings(text, expected):
     (warning,) = load(text).warnings

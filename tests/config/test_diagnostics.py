@@ -103,7 +103,7 @@ def test_a_mistake_gives_one_error(lines, expected):
         (MINIMAL.replace('"vllm.key"', "/etc/vllm.key"), "paths go in double quotes"),
         (MINIMAL.replace("4 }", "4"), "2:10: Unclosed block"),
     ],
-    ids=range(9),
+    ids=range(8),
 )
 def test_a_mistake_causes_no_other_error(text, expected):
     assert expected in error(text)

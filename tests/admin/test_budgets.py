@@ -28,7 +28,7 @@ async def test_a_budget_is_listed_with_what_is_spent_and_holds_at_once(admin):
     assert [await admin.chat(key), await admin.chat(key)] == [200, 429]
     assert await admin("GET /budgets") == [
         plain | {"held": 0, "spent": 2 * COST, "limit": 500},
-        full | {"spent": 2 * COST, "limit": 2 * COST},
+        full | {"held": 0, "spent": 2 * COST, "limit": 2 * COST},
     ]
     await admin("DELETE /budgets?kind=team&name=a&model=m", status=204)
     assert await admin.chat(key) == 200

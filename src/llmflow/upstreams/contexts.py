@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from llmflow.clock import Clock
 from llmflow.config.settings import HealthSettings
 from llmflow.http.client import TransportError
-from llmflow.upstreams.fetch import get
+from llmflow.upstreams.fetch import get_apart
 from llmflow.upstreams.upstream import Upstream
 
 REFRESH_SECONDS = 60.0  # it changes only when the engine is restarted
@@ -40,10 +40,6 @@ async def watch(upstream: Upstream, settings: HealthSettings, clock: Clock) -> N
 
 
 async def _ask(upstream: Upstream) -> list[_Card]:
-    head = upstream.origin.head(b"GET", b"/v1/models") + upstream.authorization + b"Connection: close\r\n"
-    connection = await upstream.origin.connect()
-    try:
-        status, body = await get(connection, head, MAX_LISTING_BYTES)
-    finally:
-        connection.close()
+    head = upstream.origin.head(b"GET", b"/v1/models") + upstream.authorization
+    status, body = await get_apart(upstream.origin, head, MAX_LISTING_BYTES)
     return msgspec.json.decode(body, type=_Listing).data if status == 200 else []

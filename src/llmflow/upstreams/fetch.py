@@ -1,13 +1,23 @@
 """A small GET, for probes and gauges."""
 
 import asyncio
+from collections.abc import Callable
 
-from llmflow.http.client import ClientConnection, TransportError
+from llmflow.http.client import ClientConnection, Origin, TransportError
 
 
 async def get(connection: ClientConnection, head: bytes, max_bytes: int | None) -> tuple[int, bytearray]:
     """The status and the body. With no `max_bytes`, the body is not waited for."""
-    answer = _Answer(max_bytes)
+    return await _exchange(connection, head, _Answer(max_bytes))
+
+
+async def get_apart(origin: Origin, head: bytes, max_bytes: int | None) -> tuple[int, bytearray]:
+    """Likewise, on a connection of its own. That closes as the answer ends, before a request can take it."""
+    connection = await origin.connect()
+    return await _exchange(connection, head + b"Connection: close\r\n", _Answer(max_bytes, connection.close))
+
+
+async def _exchange(connection: ClientConnection, head: bytes, answer: "_Answer") -> tuple[int, bytearray]:
     connection.send(head, b"", answer)
     try:
         await answer.done
@@ -18,7 +28,8 @@ async def get(connection: ClientConnection, head: bytes, max_bytes: int | None) 
 
 
 class _Answer:
-    def __init__(self, max_bytes: int | None) -> None:
+    def __init__(self, max_bytes: int | None, at_end: Callable[[], None] = lambda: None) -> None:
+        self._at_end = at_end
         self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.status = 0
         self.body = bytearray()
@@ -38,6 +49,7 @@ class _Answer:
 
     def on_end(self) -> None:
         self.whole = True
+        self._at_end()
         if not self.done.done():
             self.done.set_result(None)
 

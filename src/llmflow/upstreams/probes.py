@@ -7,7 +7,7 @@ from urllib.parse import quote
 from llmflow.clock import Clock
 from llmflow.config.settings import HealthSettings
 from llmflow.http.client import Origin, TransportError
-from llmflow.upstreams.fetch import get
+from llmflow.upstreams.fetch import get_apart
 from llmflow.upstreams.upstream import Upstream
 
 log = logging.getLogger(__name__)
@@ -44,11 +44,7 @@ async def _probe(origin: Origin, settings: HealthSettings, clock: Clock) -> str 
     head = origin.head(b"GET", quote(settings.path, safe="/%:@!$&'()*+,;=").encode())
     try:
         async with clock.timeout(settings.timeout):
-            connection = await origin.connect()
-            try:
-                status, _ = await get(connection, head + b"Connection: close\r\n", None)
-            finally:
-                connection.close()
+            status, _ = await get_apart(origin, head, None)
     except TimeoutError:
         return f"no answer within {settings.timeout:g} s"
     except TransportError as error:

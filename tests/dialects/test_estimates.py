@@ -66,7 +66,7 @@ def test_a_medium_counts_as_a_thousand_tokens_whatever_its_bytes():
     inline, linked = (with_part({"image_url": {"url": url}}) for url in (data, "https://example.org/a.png"))
     audio = with_part({"type": "input_audio", "input_audio": {"data": "A" * 200_000}})
 
-    assert 1000 < inline.estimated_prompt < 1050
+    assert all(1000 < each.estimated_prompt < 1050 for each in (inline, audio))
     assert all(1000 < estimate(each).tokens.prompt < 1050 for each in (inline, linked, audio))
     assert estimate(with_part({"type": "text", "text": data})).tokens.prompt > 50_000
     assert linked.most_prompt == 100_000

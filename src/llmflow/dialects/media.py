@@ -1,9 +1,14 @@
 """Images, audio and video in a conversation, whose bytes say nothing of their tokens."""
 
+import re
+
 import msgspec
 from msgspec import Raw, Struct
 
 from llmflow.dialects.document import NULL, starts_with
+
+SAMPLE_EVERY_BYTES = 8192  # a smaller medium cannot much inflate an estimate
+_BASE64 = re.compile(rb"[A-Za-z0-9+/\\]{64}")
 
 
 class _Message(Struct, gc=False):
@@ -23,6 +28,13 @@ class _Part(Struct, gc=False):
 
 _decode_messages = msgspec.json.Decoder(list[_Message]).decode
 _decode_parts = msgspec.json.Decoder(list[_Part | str]).decode
+
+
+def may_hold_inline_media(body: bytes) -> bool:
+    """By samples, since a search of 200 KB would delay its request by 0.1 ms."""
+    if len(body) < SAMPLE_EVERY_BYTES:
+        return False
+    return any(_BASE64.match(body, at) for at in range(SAMPLE_EVERY_BYTES, len(body), SAMPLE_EVERY_BYTES))
 
 
 def media_sizes(messages: Raw) -> list[int]:

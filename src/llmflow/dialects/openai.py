@@ -22,6 +22,7 @@ from llmflow.dialects.document import (
 )
 from llmflow.dialects.inference import BYTES_PER_TOKEN, Inference
 from llmflow.dialects.isolation import MediaScoper, Scope, may_hold_uuid
+from llmflow.dialects.media import may_hold_inline_media
 from llmflow.dialects.stream import Relay
 from llmflow.dialects.usage import Usage, usage_of_answer
 from llmflow.errors import Refusal
@@ -59,7 +60,6 @@ _READ_FOR_GENERATION: Mapping[str, Kind[Any]] = {
 }
 
 _TRUE = Raw(b"true")
-_SMALL_BODY_BYTES = 4096  # media in less than this cannot inflate an estimate
 _BATCH = re.compile(rb'\[\s*["\[]')  # a list of numbers is one prompt, and a list of messages is too
 
 
@@ -88,7 +88,7 @@ class Dialect:
             fields["chat_template_kwargs"] = Raw(encode(arguments))
 
         inference = Inference(fields, values["model"], len(body) // BYTES_PER_TOKEN, len(body))
-        if len(body) > _SMALL_BODY_BYTES and body.find(b";base64,") >= 0:
+        if may_hold_inline_media(body):
             inference.weigh_media()  # or an image would take the seats and the tokens of a book
         inference.flex = values.get("service_tier") == "flex"
         if self.generates:

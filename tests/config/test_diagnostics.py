@@ -180,6 +180,7 @@ model "n" {
     [
         (FREE, "1:1: Warning: the store is in memory"),
         ('store {\nkind = "memory"\ndsn_file = "absent"\n}\n' + FREE, '3:12: Warning: "dsn_file" is ignored'),
+        ('store {\nkind = "memory"\nspool_dir = "s"\n}\n' + FREE, "3:13: Warning: a store in memory has no"),
         (STORE + MINIMAL, '4:1: Warning: model "m" has no prices'),
         (STORE + in_model("cost { input_per_mtok = 1 }"), '5:1: Warning: model "m" has no cached_per_mtok'),
         (
@@ -190,7 +191,7 @@ model "n" {
         ('listen = ":80"\n' + STORE + FREE, "1:10: Warning: /metrics shows"),
         (STORE + FREE.replace("u.example", "u.example/v1/"), "7:29: Warning: base_url ends in /v1"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_warnings(text, expected):
     (warning,) = load(text).warnings

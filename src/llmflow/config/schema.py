@@ -38,6 +38,8 @@ _STORE = Schema(
         "fail_closed": Attribute(BOOLEAN),
         "queue_size": Attribute(integer(1, 10_000_000)),
         "batch_size": Attribute(integer(1, 100_000)),
+        "spool_dir": Attribute(kinds.PATH),
+        "spool_max_bytes": Attribute(integer(0, 2**36)),
     }
 )
 
@@ -65,6 +67,8 @@ _HEALTH = Schema(
         "interval": Attribute(DURATION),
         "timeout": Attribute(DURATION),
         "cooldown": Attribute(DURATION),
+        "dead_after": Attribute(DURATION),
+        "stall_after": Attribute(DURATION),
         "path": Attribute(kinds.URL_PATH),
     }
 )
@@ -141,6 +145,7 @@ _MODEL = Schema(
         "upstream_model": Attribute(kinds.TEXT),
         "pool": Attribute(kinds.NAME),
         "class": Attribute(one_of(ModelClass), setting="model_class"),
+        "max_model_len": Attribute(integer(1, 2**30)),
         "key_file": Attribute(TOKEN_FILE, setting="key"),
     },
     {"cost": _COST, "upstream": _UPSTREAM},

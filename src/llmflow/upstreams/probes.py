@@ -7,7 +7,7 @@ from urllib.parse import quote
 from llmflow.clock import Clock
 from llmflow.config.settings import HealthSettings
 from llmflow.http.client import Origin, TransportError
-from llmflow.upstreams.fetch import get
+from llmflow.upstreams.fetch import get_apart
 from llmflow.upstreams.upstream import Upstream
 
 log = logging.getLogger(__name__)
@@ -19,6 +19,10 @@ async def watch(
     was_well = True
     while True:
         problem = await _probe(upstream.origin, settings, clock)
+        now, pulse = clock.monotonic(), upstream.pulse
+        lost = pulse.probed(settings, now, well=problem is None, busy=bool(upstream.abandons))
+        if problem is None and now < pulse.stalled_until:
+            problem = "it has stalled"
         well = problem is None
         upstream.load.health.probed(well=well)
         on_verdict()
@@ -28,6 +32,9 @@ async def watch(
             log.warning(
                 "upstream is unhealthy", extra={"upstream": upstream.origin.address, "cause": problem}
             )
+        if lost is not None:
+            for abandon in list(upstream.abandons):
+                abandon(lost)
         was_well = well
         await clock.sleep(settings.interval)
 
@@ -37,11 +44,7 @@ async def _probe(origin: Origin, settings: HealthSettings, clock: Clock) -> str 
     head = origin.head(b"GET", quote(settings.path, safe="/%:@!$&'()*+,;=").encode())
     try:
         async with clock.timeout(settings.timeout):
-            connection = await origin.connect()
-            try:
-                status, _ = await get(connection, head + b"Connection: close\r\n", None)
-            finally:
-                connection.close()
+            status, _ = await get_apart(origin, head, None)
     except TimeoutError:
         return f"no answer within {settings.timeout:g} s"
     except TransportError as error:

@@ -59,7 +59,7 @@ class Gateway:
         self.clock = clock
         self.meters = Meters()
         self.scheduler = Scheduler(settings, clock.monotonic())
-        self.fleet = Fleet(self.scheduler.loads, clock)
+        self.fleet = Fleet(self.scheduler.loads, settings.models.values(), clock)
         self.recorder = Recorder(store, settings, clock, journal)
         self.alerts = Alerts(store, channels_of(settings.alerts), clock)
         self.budgets = Budgets(store, self.recorder, self.alerts, settings, clock)
@@ -104,7 +104,7 @@ class Gateway:
             jobs.append(Lookout(upstream, gateway.scheduler, carry_out, clock).run())
         unstated = [model.name for model in settings.models.values() if model.max_model_len is None]
         for upstream in {upstream for name in unstated for upstream in gateway.fleet.serving[name]}:
-            jobs.append(contexts.watch(upstream, settings.health, clock))
+            jobs.append(contexts.watch(upstream, gateway.fleet, settings.health, clock))
         gateway._background = [asyncio.create_task(job) for job in jobs]
         return gateway
 

@@ -125,6 +125,6 @@ async def test_the_context_is_asked_of_the_engine_unless_it_is_configured(start_
     models.append(model(upstream.url, name="stated", max_model_len=50))
     fleet = (await start_gateway(settings(*models))).gateway.fleet
 
-    await until(lambda: fleet.context(models[0]))
+    await until(lambda: fleet.contexts[models[0].name])
 
-    assert [fleet.context(each) for each in models] == [300, 300, 50]
+    assert [fleet.contexts[each.name] for each in models] == [300, 300, 50]

@@ -83,7 +83,7 @@ class Recorder:
 
     def refusal(self, org: str | None = None) -> str | None:
         """Why not to admit a new request. The records of those in flight are taken regardless."""
-        if not self._fail_closed and not self.resuming:
+        if not self.resuming and (not self._fail_closed or (self.journal and self.journal.roomy)):
             return None
         if trouble := self.trouble:
             return trouble

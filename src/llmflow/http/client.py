@@ -221,15 +221,16 @@ class ClientConnection(asyncio.Protocol):
         receiver = self._receiver
         # An answer may come before the server has taken the whole request; the rest would garble the next.
         unsent = self._transport.is_closing() or self._transport.get_write_buffer_size()
-        if self._parser.should_keep_alive() and not unsent:
+        self._receiver = None
+        if receiver is not None:  # first, since its client is waiting
+            _end(receiver)
+        if self._parser.should_keep_alive() and not unsent and not self._transport.is_closing():
             self.let_go()
             self._busy = False
             self._reused = True
             self._origin.keep(self)
         else:
             self.close()
-        if receiver is not None:
-            _end(receiver)
 
     def _closed_early(self) -> TransportError:
         if self._heard:

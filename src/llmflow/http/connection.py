@@ -119,6 +119,8 @@ class Connection(asyncio.Protocol):
     def regulate_reading(self) -> None:
         request = self._reader.request
         ahead = len(self._reader.unparsed) + (len(request.body) if request else 0)
+        if ahead <= READ_AHEAD_BYTES and self._reading:
+            return
         wanted = (
             ahead <= READ_AHEAD_BYTES
             or self._closing

@@ -56,7 +56,7 @@ class Admission:
         self._check_open(call)
         ledger, time = self._budgets.ledger, self._clock.time
         hold = Hold(ledger, key, call.tags, model.name, model.prices, inference.most_cost, time)
-        if isinstance(refusal := hold.obstacle(), Refusal):
+        if ledger.accounts and isinstance(refusal := hold.obstacle(), Refusal):
             self._meters.denied[key.team, "budget"] += 1
             raise refusal
         use = self._key_uses[key.id]
@@ -125,10 +125,13 @@ class Admission:
         carry_out(self._scheduler.review(self._clock.monotonic()))
 
     def record(self, ticket: Ticket, status: int, usage: Usage, upstream: str) -> None:
-        """All that has to precede the answer's last bytes. `settle` must follow in the same turn."""
+        """All that has to precede the answer's last bytes."""
         if ticket.attempted and ticket.record is None:
             ticket.record = self.record_of(ticket, status, usage, upstream)
             self._recorder.add(ticket.record)
+            self._budgets.ledger.charge(
+                ticket.record
+            )  # before its hold is given back, which lets others spend
 
     def record_of(self, ticket: Ticket, status: int, usage: Usage, upstream: str) -> Record:
         call, claim, tokens, now = ticket.call, ticket.claim, usage.tokens, self._clock.monotonic()
@@ -162,8 +165,6 @@ class Admission:
             raise RuntimeError("a ticket was settled twice")
         try:
             self.record(ticket, status, usage, upstream)
-            if ticket.record is not None:  # before its hold is given back, which lets others spend
-                self._budgets.ledger.charge(ticket.record)
         finally:
             orders = self._scheduler.leave(claim, now, call.model.prices.cost(tokens), tokens.total)
             claim.holder = None  # or the two would keep each other until a collection

@@ -1,7 +1,7 @@
 """One try at one upstream. A stream's events go from its socket to the client's inside the callback."""
 
 import asyncio
-from collections.abc import Callable
+from typing import Protocol
 
 from llmflow.config.settings import Limits
 from llmflow.dialects.stream import Relay
@@ -21,54 +21,51 @@ class Withdrawn(Exception):
     """The scheduler took the request back. What the engine did for it is charged to nobody."""
 
 
+class Watcher(Protocol):
+    def our_headers(self) -> bytes: ...
+    def on_output(self) -> None: ...
+    def finish(self) -> None: ...
+
+
 class Attempt:
     """Nothing reaches the client before a stream's first output, so until then another upstream can be tried.
 
     vLLM answers 200 while a request is still in its queue, which makes the head alone worth nothing.
     """
 
-    _on_output: Callable[[Ticket], None]
+    # Defaults on the class, since setting each would delay every request.
+    status = 0
+    our_headers = b""
+    headers = b""  # the upstream's that we pass on
+    relay: Relay | None = None  # of an answer that is streamed
+    _connection: ClientConnection | None = None
+    _ended: asyncio.Future[Exception | None] | None = None
+    _sent = False
+    _withdrawn = False
+    _usage: Usage | None = None
+    _cached: int | None = None
+    _unread = False  # the engine ran on while our client took nothing
 
     def __init__(
         self, upstream: Upstream, reply: Reply, ticket: Ticket, limits: Limits, estimates: Estimates
     ) -> None:
         self.upstream = upstream
-        self.status = 0
-        self.our_headers = b""
-        self.headers = b""  # the upstream's that we pass on
         self.body = bytearray()  # of an answer that is not streamed
-        self.relay: Relay | None = None  # of one that is
         self._reply = reply
         self._ticket = ticket
         self._limits = limits
         self._estimates = estimates
         self._pulse = upstream.pulse
-        self._deadline = 0.0
-        self._connection: ClientConnection | None = None
-        self._ended: asyncio.Future[Exception | None] | None = None
-        self._sent = False
-        self._withdrawn = False
-        self._usage: Usage | None = None
-        self._cached: int | None = None
-        self._unread = False  # the engine ran on while our client took nothing
 
-    async def run(
-        self,
-        head: bytes,
-        body: bytes,
-        now: float,
-        deadline: float,
-        our_headers: Callable[[], bytes],
-        on_output: Callable[[Ticket], None],
-    ) -> None:
-        """Returns with the upstream's whole answer, or with a stream sent up to its last word."""
-        self._deadline, self._on_output = deadline, on_output
+    async def run(self, head: bytes, body: bytes, now: float, deadline: float, watcher: Watcher) -> None:
+        """Returns once the upstream's answer has ended."""
+        self._deadline, self._watcher = deadline, watcher
         self._ticket.withdraw = self._withdraw
         self.upstream.abandons.add(self._abandon)
         try:
             ending = self._send(self.upstream.origin.idle_connection() or await self._connect(), head, body)
             # All that can wait is done from here on, while the engine is already at work.
-            self.our_headers = our_headers()
+            self.our_headers = watcher.our_headers()
             self._await_head(now)
             error = await ending
             if isinstance(error, StaleConnection):
@@ -76,6 +73,7 @@ class Attempt:
                 error = await self._send(await self._connect(), head, body)
         finally:
             self._ticket.withdraw = None
+            del self._watcher  # or the two would keep each other until a collection
             self.upstream.abandons.discard(self._abandon)
             self._reply.exchange.throttle(None)
             if self._connection is not None:
@@ -187,7 +185,7 @@ class Attempt:
                 self._reply.write(events)
             else:
                 self._reply.begin_stream(self.our_headers, self.headers, events)
-                self._on_output(self._ticket)
+                self._watcher.on_output()
         if relay.ended:
             self._stream_ended(relay)
 
@@ -224,4 +222,6 @@ class Attempt:
     def _end(self, error: Exception | None) -> None:
         self._ticket.claim.ending = True
         if self._ended is not None and not self._ended.done():
+            if error is None and self.status < 500:
+                self._watcher.finish()  # now, and not when the request's task has woken
             self._ended.set_result(error)

@@ -41,7 +41,7 @@ class Courier:
 
 
 class Delivery:
-    """`fetch` runs up to the answer's last bytes, and `finish` sends them or the reason there are none."""
+    """`finish` records the request, and then sends the answer's last bytes or the reason there are none."""
 
     def __init__(self, courier: Courier, reply: Reply, ticket: Ticket, authenticating: float) -> None:
         self.refusal: Refusal | None = None  # set if the call ends without an upstream's answer
@@ -82,6 +82,9 @@ class Delivery:
 
     def finish(self) -> None:
         reply, attempt = self._reply, self._attempt
+        if reply.exchange.finished:
+            return
+        self._courier.admission.record(self._ticket, self.status, self.usage, self.upstream)
         if self.refusal is not None:
             reply.refuse(self.refusal)
         elif attempt is not None:
@@ -148,9 +151,8 @@ class Delivery:
         ticket, upstream = self._ticket, attempt.upstream
         call, priority = ticket.call, ticket.claim.priority
         body = call.inference.body(call.model.upstream_model, priority)
-        head = b"%b%bContent-Type: application/json\r\nX-Vllm-Priority: %d\r\nX-Request-Id: %b\r\n%b" % (
-            upstream.origin.head(b"POST", call.dialect.path.encode()),
-            upstream.authorization,
+        head = b"%bX-Vllm-Priority: %d\r\nX-Request-Id: %b\r\n%b" % (
+            upstream.post_heads[call.dialect.path],
             priority,
             call.id,
             _ACCEPT.get(self._reply.exchange.headers.get(b"accept", b""), b""),
@@ -160,9 +162,12 @@ class Delivery:
             ticket.attempted, self._first_sent_at = True, now
             self._overhead += now - call.arrived_at - ticket.claim.queued_for
         self._deadline = self._deadline or now + self._courier.settings.limits.max_request_duration
-        await attempt.run(head, body, now, self._deadline, self._our_headers, self._courier.admission.output)
+        await attempt.run(head, body, now, self._deadline, self)
 
-    def _our_headers(self) -> bytes:
+    def on_output(self) -> None:
+        self._courier.admission.output(self._ticket)
+
+    def our_headers(self) -> bytes:
         ticket, claim = self._ticket, self._ticket.claim
         headers = b"X-Llmflow-Priority: %d\r\nX-Llmflow-Queue-Ms: %d\r\n" % (
             claim.priority,

@@ -53,13 +53,12 @@ class Proxy:
                 if exchange.interruption is None:
                     raise
                 delivery.refusal = exchange.interruption
-            admission.record(ticket, delivery.status, delivery.usage, delivery.upstream)
             delivery.finish()
         except Exception:
             delivery.refusal = Refusal(500, "internal error")  # for the record; the server answers
             raise
         finally:
-            # Nothing is awaited after the answer ends, so its client's next request finds all settled.
+            # No socket is polled after the answer ends, so its client's next request finds all settled.
             del self.running[delivery]
             reply.close()
             admission.settle(ticket, delivery.status, delivery.usage, delivery.upstream)
@@ -79,7 +78,7 @@ class Proxy:
         model = settings.models.get(inference.model)
         if model is None or not key.allows(model.name):
             raise Refusal(404, "the model does not exist", kind="model_not_found")
-        inference.context = self.courier.fleet.context(model) or inference.context
+        inference.context = self.courier.fleet.contexts[model.name] or inference.context
         tags = key.tags
         if settings.tags is not None and (
             header := exchange.headers.get(settings.tags.header.lower().encode())

@@ -10,7 +10,7 @@ from llmflow.clock import Clock
 from llmflow.config.settings import HealthSettings
 from llmflow.http.client import TransportError
 from llmflow.upstreams.fetch import get_apart
-from llmflow.upstreams.upstream import Upstream
+from llmflow.upstreams.upstream import Fleet, Upstream
 
 REFRESH_SECONDS = 60.0  # it changes only when the engine is restarted
 MAX_LISTING_BYTES = 1 << 20  # a model takes 500
@@ -25,7 +25,7 @@ class _Listing(Struct):
     data: list[_Card]
 
 
-async def watch(upstream: Upstream, settings: HealthSettings, clock: Clock) -> None:
+async def watch(upstream: Upstream, fleet: Fleet, settings: HealthSettings, clock: Clock) -> None:
     """What was learnt stands while the engine does not answer."""
     while True:
         cards: list[_Card] = []
@@ -35,7 +35,7 @@ async def watch(upstream: Upstream, settings: HealthSettings, clock: Clock) -> N
         # A LoRA adapter states none, and has its base model's.
         longest = max((card.max_model_len or 0 for card in cards), default=0)
         if longest:
-            upstream.contexts = {card.id: card.max_model_len or longest for card in cards}
+            fleet.learn_contexts(upstream, {card.id: card.max_model_len or longest for card in cards})
         await clock.sleep(REFRESH_SECONDS if longest else settings.interval)
 
 

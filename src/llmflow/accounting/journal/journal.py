@@ -48,6 +48,11 @@ class Journal:
     def full(self) -> bool:
         return self.size >= self._max_bytes
 
+    @property
+    def roomy(self) -> bool:
+        """The usual state, in which nobody is refused."""
+        return self.size * 2 < self._max_bytes and not self.failing
+
     def flooded_by(self, org: str) -> bool:
         """The more an organisation holds, the sooner it is refused, which leaves room for the others."""
         allowed = HELD_PER_FREE * (self._max_bytes - self.size)

@@ -156,6 +156,23 @@ def test_for_scripts(billed):
     ]
 
 
+def test_idle_time_goes_by_the_shares_of_the_pools(billed, site):
+    def idle(*options):
+        rows = json.loads(run("--vllm-account=serving", "--format=json", *options).stdout)["rows"]
+        return [row["idle_gpu_hours"] for row in rows if row["level"] == "org" and row["org"] != "Visitors"]
+
+    config, own = site / "gateway.hcl", "capacity = 4\nshares = { etabA = 0.1, etabB = 0.9 }\n"
+    plain = config.read_text()
+    config.write_text(plain.replace("capacity = 4", "\n" + own))
+    assert idle() == [159.95, 1439.55]
+
+    config.write_text(plain + f'pool "b300" {{\n{own}}}\n')
+    assert (idle("--pool=b300"), idle("--pool=m")) == ([159.95, 1439.55], [2250, 750])
+    with pytest.raises(OperatorError, match=r"b300, m do not have the same shares.* --pool"):
+        idle()
+    assert run().exit_code == 0
+
+
 def test_a_bare_file_from_a_pipe_in_local_time(billed):
     options = "--from=2026-10-01", "--to=2026-11-01", "--timezone=Europe/Paris", "--unit=minutes"
     document = json.loads(run(*options, "--format=json", path="-", stdin=printed(titles=False)).stdout)
@@ -176,6 +193,7 @@ def test_a_bare_file_from_a_pipe_in_local_time(billed):
         ("--sreport=missing", "^cannot read missing: No such file"),
         ("--sreport=.", "^cannot read .: Is a directory"),
         ("--unit=seconds", "^sreport.txt: line 3: the figures are in hours"),
+        ("--pool=x", "^--pool must be one of m, not 'x'"),
         ("--timezone=Paris", "^--timezone must be a zone"),
         ("--timezone=../x", "^--timezone must be a zone"),
         ("--from=2026-10-01", "go together"),

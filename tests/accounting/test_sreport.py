@@ -95,6 +95,19 @@ def test_without_totals_an_account_is_its_users():
     assert "count their own users only: lab-nlp, serving" in read_sreport(data).notes[-1]
 
 
+@pytest.mark.parametrize("tree", [False, True])
+def test_a_file_that_is_cut_short_is_refused_or_noted(tree):
+    def notes(data):
+        return " ".join(read_sreport(data, zone=UTC).notes)
+
+    with pytest.raises(Unusable, match=r"^line 11: the file seems cut short: .* only 1,800 of root's 5,300"):
+        notes(printed(USAGE[:6], tree=tree)[:-2])
+    assert "the rows explain only 4,500 of root's 5,300" in notes(printed(USAGE[:6], tree=tree))
+    assert "line 6: the last row has no line end" in notes(printed(USAGE[5:6], tree=tree)[:-2])
+    for honest in USAGE, USAGE[5:11], [row for row in USAGE if not row[2]]:
+        assert notes(printed(honest, tree=tree)) == ""
+
+
 def test_one_of_several_clusters():
     both = PLAIN + "other|root|||gres/gpu|9\n"
     assert (hours(both, cluster="GPU"), hours(both, cluster="other")) == (TOTALS, {"root": 9})

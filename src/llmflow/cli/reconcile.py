@@ -28,6 +28,13 @@ MAX_FILE_BYTES = 32 << 20  # some 500,000 rows
     metavar="NAME",
     help="A Slurm account that runs vLLM, whose idle time is shared out. May be repeated.",
 )
+@click.option(
+    "--pool",
+    "pools",
+    multiple=True,
+    metavar="NAME",
+    help="Count only this pool's bills, and divide idle time by its shares. May be repeated.",
+)
 @click.option("--timezone", metavar="ZONE", help="The cluster's, such as Europe/Paris.  [default: UTC]")
 @click.option("--cluster", metavar="NAME", help="Which one, if the file covers several.")
 @click.option("--from", "start", metavar="TIME", help="For a file without title lines: sreport's start.")
@@ -44,6 +51,7 @@ def reconcile(
     config: str,
     path: str,
     vllm_accounts: tuple[str, ...],
+    pools: tuple[str, ...],
     timezone: str | None,
     cluster: str | None,
     start: str | None,
@@ -55,6 +63,7 @@ def reconcile(
     from llmflow.accounting.formats import format_named
     from llmflow.accounting.slurm import views
     from llmflow.accounting.slurm.reconcile import compare
+    from llmflow.accounting.slurm.shares import pool_shares
     from llmflow.accounting.slurm.sheet import Unusable
     from llmflow.accounting.slurm.sreport import read_sreport
     from llmflow.store.by_team import cost_by_team
@@ -62,15 +71,23 @@ def reconcile(
     zone = None if timezone is None else _zone(timezone)
     period = _period(start, end, zone or UTC)
     settings = load(config).settings
+    for pool in pools:
+        if pool not in settings.pools:
+            raise OperatorError(f"--pool must be one of {', '.join(settings.pools)}, not {pool!r}")
+    shares = {org.name: org.share for org in settings.orgs.values()}
+    if vllm_accounts and settings.pools:
+        shares = pool_shares(settings, pools)
     try:
         sreport = read_sreport(_read(path), zone=zone, period=period, unit=unit, cluster=cluster)
         with read_store(settings.store) as connection:
-            billed = cost_by_team(connection, *(time.timestamp() for time in sreport.period))
+            since, until = (time.timestamp() for time in sreport.period)
+            billed = cost_by_team(connection, since, until, pools)
         declared = {(org.name, team): 0 for org in settings.orgs.values() for team in org.teams}
-        shares = {org.name: org.share for org in settings.orgs.values()}
         result = compare(sreport, declared | billed, shares, vllm_accounts)
     except Unusable as error:
         raise OperatorError(f"{'standard input' if path == '-' else path}: {error}") from None
+    if pools and set(pools) != set(settings.pools):
+        result.notes.append(f"only what was billed on {', '.join(pools)} is counted")
     for note in result.notes:
         click.echo(f"note: {note}", err=True)
     if format_name == "table":

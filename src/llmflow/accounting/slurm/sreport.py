@@ -82,6 +82,8 @@ def read_sreport(
     titles = [(line, text) for line, text in lines if title.is_title(text)]
     rows = list(sheet.rows([(line, text) for line, text in lines if not title.is_title(text)]))
     notes: list[str] = []
+    # Slurm ends every line, so a last row without a line end was saved by hand, or cut.
+    open_line = rows[-1].line if rows and rows[-1].line == lines[-1][0] else None
     rows = _of_cluster(_of_gpus(rows), cluster)
     unit = title.unit_of(titles, unit)
     if zone is None and period is None:
@@ -93,7 +95,42 @@ def read_sreport(
     accounts = _accounts(rows)
     if bare := [account.name for account in accounts if account.total is None]:
         notes.append(f"with no total in the file, these count their own users only: {', '.join(bare)}")
+    notes += _completeness(accounts, open_line)
     return Sreport(period, unit, accounts, notes)
+
+
+def _completeness(accounts: list[Account], open_line: int | None) -> list[str]:
+    """An honest file may show either sign of a cut, which gets a note. One that shows both is refused."""
+    shortfall = _shortfall(accounts)
+    if shortfall and open_line:
+        raise Unusable(
+            f"the file seems cut short: this row has no line end, and {shortfall}; save it again, "
+            "or end the line if it is whole",
+            open_line,
+        )
+    if shortfall:
+        return [
+            f"{shortfall}: the file was cut short, unless it is meant to cover only some accounts or users"
+        ]
+    if open_line:
+        return [f"line {open_line}: the last row has no line end; check that the file was not cut short"]
+    return []
+
+
+def _shortfall(accounts: list[Account]) -> str:
+    """Says so if the other rows cannot make up the total of `root`, which is all usage."""
+    root = next((account for account in accounts if account.name == "root"), None)
+    if root is None:
+        return ""
+    others = [account for account in accounts if account is not root]
+    if others and any(account.users for account in accounts):
+        # The last account's total stands even if its users are cut off.
+        parts = [*(used for account in (root, *others[:-1]) for used in account.users), others[-1].used]
+    else:  # without `tree`, this counts sub-accounts twice, and so errs towards silence
+        parts = [*root.users, *(account.used for account in others if account.depth <= root.depth + 1)]
+    if root.used - sum(parts) <= (len(parts) + 1) / 2:
+        return ""
+    return f"the rows explain only {sum(parts):,} of root's {root.used:,}"
 
 
 def _of_gpus(rows: list[Row]) -> list[Row]:

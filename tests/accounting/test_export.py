@@ -190,3 +190,20 @@ async def test_a_longer_bill_takes_no_more_memory(store, monkeypatch):
     many, long = await store.reads.run(lambda connection: peak(connection, "2026-11-01"))
     assert (few, many) == (300, 3000)
     assert long < 2 * short
+
+
+async def test_a_filter_that_names_nothing_gets_a_warning(site, store_settings, clock):
+    write_config(site, store_settings)
+    store = await Store.open(store_settings, clock)
+    await store.records.add([record(team="closed", key_id="k_lost", owner="ada")], WEEK)
+    await store.close()
+    filters = "--team=lab-npl --team=closed --team=lab-vision --org=ETABA --key=k_lost --user=zz --model=m"
+
+    result = await asyncio.to_thread(run, *filters.split())
+
+    assert (result.exit_code, result.stdout) == (0, HEADER)
+    assert sorted(result.stderr.splitlines()) == [
+        "warning: there is no org 'ETABA'; did you mean 'etabA'?",
+        "warning: there is no team 'lab-npl'; did you mean 'lab-nlp'?",
+        "warning: there is no user 'zz'",
+    ]

@@ -1,8 +1,9 @@
 """A spend report: what may be asked for, and the rows that answer it."""
 
+import difflib
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
@@ -12,6 +13,7 @@ from sqlalchemy import Connection
 
 from llmflow.accounting.formats import Table, format_named, gpu_hours, timestamp
 from llmflow.errors import Refusal
+from llmflow.store import known_names
 from llmflow.store.selection import DIMENSIONS, FILTERS, Selection
 from llmflow.store.totals import Spend, spend
 from llmflow.tenancy.visibility import Visibility
@@ -76,6 +78,21 @@ def summary(
         common=query.period,
         about={"group_by": query.group_by, "unit": "gpu_hours"},
     )
+
+
+def unknown_names(
+    connection: Connection, query: Query, configured: Mapping[str, Collection[str]]
+) -> Iterator[str]:
+    """A sentence on each filter's value that names nothing. It may suggest any name in the store."""
+    for dimension, values in query.only.items():
+        known = {"", *configured.get(dimension, ()), *known_names.registered(connection, dimension)}
+        if not known.issuperset(values):
+            known |= known_names.recorded(connection, dimension)
+        spellings = {name.lower(): name for name in sorted(known)}
+        for value in sorted(set(values) - known):
+            close = difflib.get_close_matches(value.lower(), spellings, n=1)
+            hint = f"; did you mean {spellings[close[0]]!r}?" if close else ""
+            yield f"there is no {dimension} {value!r}{hint}"
 
 
 def _parse_time(name: str, text: str) -> datetime:

@@ -50,7 +50,7 @@ def export(
     """Print the requests, tokens and GPU-hours of a period."""
     from llmflow.accounting.bill import bill
     from llmflow.accounting.formats import format_named
-    from llmflow.accounting.report import Query, summary
+    from llmflow.accounting.report import Query, summary, unknown_names
     from llmflow.tenancy.visibility import EVERYTHING
 
     if records and group_by is not None:
@@ -60,7 +60,12 @@ def export(
         render = format_named(format_name).render
     except Refusal as error:
         raise OperatorError(error.message) from None
-    with read_store(load(config).settings.store) as connection:
+    settings = load(config).settings
+    teams = [team for org in settings.orgs.values() for team in org.teams]
+    configured = {"org": list(settings.orgs), "team": teams, "model": list(settings.models)}
+    with read_store(settings.store) as connection:
+        for warning in unknown_names(connection, query, configured):
+            click.echo(f"warning: {warning}", err=True)
         print_report(render((bill if records else summary)(connection, query, EVERYTHING)))
 
 

@@ -114,6 +114,7 @@ def _site(sql: _Generator, start: float) -> None:
         team=at["team"],
         project=at["project"],
         owner=at["user"],
+        obtained_by="''",
         name="''",
         tags=sql.array(at["tag"]),
         models=sql.array(),

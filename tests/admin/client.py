@@ -1,11 +1,13 @@
 """Calls the admin API of a gateway with organisations A (teams a and a2) and B (team b)."""
 
-from llmflow.config.settings import TagSettings
+from llmflow.config.settings import Address, AlertSettings, SmtpSettings, TagSettings
 from tests.support.gateway import MASTER_KEY, model, settings
 
 NOW = "2026-10-15T12:00:00Z"
 OCTOBER = "from=2026-10-01&to=2026-11-01"
 COST = 3.28e-6  # of one answer of the fake upstream
+# For tests that raise no alert, so nothing connects to it.
+MAIL = AlertSettings(smtp=SmtpSettings(server=Address("127.0.0.1", 0), sender="a@example.org", recipients=()))
 
 
 async def start_admin(start_gateway, upstream, **changes):

@@ -5,7 +5,7 @@ from sqlalchemy import select
 from llmflow.store import budget_limits
 from llmflow.store.schema import budgets
 from llmflow.usage.budget import Budget
-from tests.admin.client import COST
+from tests.admin.client import COST, MAIL, start_admin
 
 TEAM = {"kind": "team", "name": "a"}
 INCREASE = TEAM | {"amount": 2.5, "expires_at": "2026-10-15T13:00:00Z"}
@@ -15,7 +15,10 @@ async def limits(admin):
     return {budget["period"]: budget["limit"] for budget in await admin("GET /budgets")}
 
 
-async def test_a_budget_is_listed_with_what_is_spent_and_holds_at_once(admin):
+async def test_a_budget_is_listed_with_what_is_spent_and_holds_at_once(
+    start_gateway, upstream, store_settings
+):
+    admin = await start_admin(start_gateway, upstream, store=store_settings, alerts=MAIL)
     key = await admin.key()
     await admin.chat(key)
     plain = TEAM | {"period": "month", "max_cost": 500}
@@ -126,3 +129,12 @@ async def test_a_long_listing_is_whole_and_can_be_paged(admin):
     assert await admin.column("/budgets", "name") == names
     assert await admin.column("/budgets?limit=2&offset=1198", "name") == names[1198:1200]
     assert await admin.column("/budgets?limit=1", "limit") == [1e15]
+
+
+async def test_alert_recipients_need_a_relay(admin):
+    body = TEAM | {"period": "day", "max_cost": 1, "alert_to": ["ops@example.org"]}
+
+    status, message = await admin.refusal("PUT /budgets", body)
+
+    assert (status, message.startswith("alert_to: "), "smtp" in message) == (400, True, True)
+    await admin("PUT /budgets", body | {"alert_to": []})

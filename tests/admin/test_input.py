@@ -54,6 +54,10 @@ BODIES = [
 ]
 QUERIES = {
     "GET /keys?limit=0": "limit",
+    "GET /keys?team=a%00": "team",
+    "GET /teams?org=%00": "org",
+    "GET /audit?actor=%00": "actor",
+    f"GET /spend?{OCTOBER}&user=%00": "user",
     "GET /audit?limit=x": "limit",
     "GET /budgets?offset=-1": "offset",
     f"GET /users?offset={2**63}": "offset",
@@ -112,6 +116,9 @@ async def test_refusals_say_what_is_expected(admin):
     )
     infinite = await send_bytes(admin, "PUT /budgets", json.dumps(BUDGET).replace("1}", "1e400}"))
     assert infinite.json()["error"]["message"] == "max_cost: number out of range"
+    for number in "nan", "inf", "-inf":
+        answer = await send_bytes(admin, "PUT /budgets", json.dumps(BUDGET | {"max_cost": float(number)}))
+        assert answer.json()["error"]["message"] == "max_cost: NaN and Infinity are not allowed"
 
 
 async def test_text_that_is_no_name_is_unknown(admin):
@@ -137,7 +144,7 @@ async def test_schemathesis_finds_no_server_error_and_no_answer_that_the_documen
     admin = await start_admin(start_gateway, upstream, store=store_settings, auth_failures_per_minute=0)
     await admin.user("u", "member a")
     await admin("POST /teams/a/projects", {"name": "p"})
-    await admin.budget("team", "a", soft_limit=1, alert_to=["ops@example.org"])
+    await admin.budget("team", "a", soft_limit=1)
     key = await admin.key(project="p", owner="u", tags=["t"], expires_at="2027-01-01T00:00:00Z")
     await admin.chat(key)
     known = {"path.team": "a", "path.user": "u", "path.key_id": key["id"]}  # so that bodies get past the 404

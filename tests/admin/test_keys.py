@@ -2,7 +2,9 @@
 
 import pytest
 
+from llmflow.store import schema
 from tests.admin.client import NOW
+from tests.support.gateway import MASTER_KEY, bearer
 
 IN_TEN_SECONDS = "2026-10-15T12:00:10Z"  # well within the life of a cache entry
 
@@ -80,6 +82,7 @@ async def test_a_cached_key_expires_and_can_be_given_more_time(admin, clock):
     answer = await admin.running.chat(key["key"])
 
     assert (answer.status_code, answer.json()["error"]["message"]) == (401, "expired key")
+    assert await admin.column("/keys", "stopped") == ["expired"]
     assert "expires_at" not in await admin(f"PATCH /keys/{key['id']}", {"expires_at": None})
     assert await admin.chat(key) == 200
 
@@ -150,7 +153,7 @@ async def test_a_change_touches_only_its_fields_and_holds_at_once(admin):
     key = await admin.key(name="kept", tpm=9000, expires_at=IN_TEN_SECONDS)
     patch = f"PATCH /keys/{key['id']}"
     [before] = await admin("GET /keys")
-    assert await admin(patch, {"name": None}) == before
+    assert await admin(patch, {}) == before
 
     assert await admin(patch, {"RPM": 2}) == before | {"rpm": 2}
     assert await admin.chat(key) == 200
@@ -162,3 +165,93 @@ async def test_a_change_touches_only_its_fields_and_holds_at_once(admin):
         message = f'owner: "{owner}" is not a member or an admin of team "a"'
         assert await admin.refusal(patch, {"owner": owner}) == (400, message)
     assert "owner" not in await admin(patch, {"owner": ""})
+
+
+async def test_null_clears_a_field(admin):
+    await admin.user("u", "member a")
+    fields = {
+        "owner": "u",
+        "name": "n",
+        "rpm": 1,
+        "tpm": 2,
+        "max_inflight": 3,
+        "tags": ["t"],
+        "models": ["m"],
+    }
+    blank, key = await admin.key(), await admin.key(**fields)
+
+    await admin(f"PATCH /keys/{key['id']}", dict.fromkeys(fields))
+
+    listed = {row.pop("id"): row for row in await admin("GET /keys")}
+    assert listed[key["id"]] == listed[blank["id"]]
+
+
+@pytest.mark.parametrize(
+    ("table", "name", "reason", "path", "body"),
+    [
+        (schema.orgs, "A", "org_disabled", "/orgs", {}),
+        (schema.teams, "a", "team_disabled", "/teams", {"org": "A"}),
+        (schema.projects, "p", "project_disabled", "/teams/a/projects", {}),
+    ],
+    ids=["org", "team", "project"],
+)
+async def test_a_stopped_key_says_why_and_comes_back_at_once(admin, table, name, reason, path, body):
+    await admin("POST /teams/a/projects", {"name": "p"})
+    key = await admin.key(project="p")
+    as_adopted = table.update().where(table.c.name == name).values(disabled=True)
+    await admin.store.writes.run(lambda connection: connection.execute(as_adopted).close())
+    assert (await admin.chat(key), await admin.column("/keys", "stopped")) == (401, [reason])
+
+    await admin(f"POST {path}", {"name": name, **body})
+
+    assert (await admin.chat(key), await admin.column("/keys", "stopped")) == (200, [None])
+
+
+async def budgets_shown(admin, key):
+    usage = await admin.running.http.get("/v1/me/usage", headers=bearer(key["key"]))
+    return [budget["kind"] for budget in usage.json()["budgets"]]
+
+
+async def test_keys_that_others_obtained_are_marked_and_hide_the_owners_budget(admin):
+    lead, user = await admin.user("lead", "team_admin a"), await admin.user("u", "member a", "member b")
+    own, rotated = await admin.key(by=user), await admin.key(by=user)
+    created, moved = await admin.key(by=lead, owner="u"), await admin.key(by=lead)
+    await admin(f"PATCH /keys/{moved['id']}", {"owner": "u"}, by=lead)
+
+    budget = await admin.budget("user", "u")
+    rotated = await admin(f"POST /keys/{rotated['id']}/rotate", by=lead)
+
+    assert budget["keys_obtained_by_others"] == sorted([created["id"], moved["id"]])
+    marks = {key["id"]: key.get("obtained_by") for key in await admin("GET /keys")}
+    assert [marks[key["id"]] for key in (own, rotated, created, moved)] == [None, "lead", "lead", "lead"]
+    assert [await budgets_shown(admin, key) for key in (own, rotated, created, moved)] == [
+        ["user"],
+        [],
+        [],
+        [],
+    ]
+    await admin("POST /keys", {"team": "a", "owner": "u"}, by=lead, status=403)
+    await admin.key(owner="u")
+
+    await admin(f"POST /keys/{created['id']}/rotate", {"grace_period": "1h"}, by=user)
+    assert await budgets_shown(admin, created) == []
+    assert await budgets_shown(admin, await admin(f"POST /keys/{created['id']}/rotate", by=user)) == ["user"]
+
+
+async def test_a_budgeted_tag_is_kept_for_the_organisations_that_carry_it(admin, clock):
+    lead, member = await admin.user("lead", "team_admin a"), await admin.user("u", "member a")
+    await admin("PUT /teams/a/ceilings", {"tags": ["grant"]}, by=lead)
+    for tag in "grant", "open", "unused", "over":
+        await admin.budget("tag", tag)
+    await admin.key("b", tags=["grant", "open", "plain"])
+    await admin.key("b", tags=["over"], expires_at=IN_TEN_SECONDS)
+    clock.advance(10)
+    key = await admin.key(by=lead, tags=["open", "plain", "unused", "over"])
+
+    async def statuses(by):
+        created = await admin.send("POST /keys", {"team": "a", "tags": ["grant"]}, by)
+        return created.status_code
+
+    assert [await statuses(lead), await statuses(member)] == [403, 403]
+    await admin(f"PATCH /keys/{key['id']}", {"tags": ["grant"]}, by=lead, status=403)
+    assert [await statuses(by) for by in (MASTER_KEY, lead, member)] == [201] * 3

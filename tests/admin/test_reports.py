@@ -3,7 +3,7 @@
 from llmflow.admin import service
 from llmflow.admin.routes import ROUTES
 from llmflow.admin.service import MAX_ROWS_IN_PROCESS
-from llmflow.store import keys
+from llmflow.store import keys, schema, tenancy
 from llmflow.tenancy.keys import Key
 from tests.admin.client import COST, NOW, OCTOBER
 
@@ -120,3 +120,37 @@ async def test_every_listing_of_the_store_is_the_same_from_the_child_process(adm
 
     assert [await admin(request) for request in requests] == in_process
     assert len(calls) == len(requests)
+
+
+async def test_filters_narrow_what_the_caller_may_see(admin):
+    member, lead = await admin.user("u", "member a"), await admin.user("lead", "team_admin b")
+    own, other = await admin.key(by=member), await admin.key("b")
+    await admin.chat(own)
+    await admin.chat(other, model="org/n")
+    await admin.settled()
+
+    for only, team in {
+        "org=A": "a",
+        "team=b": "b",
+        "user=u": "a",
+        f"key={own['id']}": "a",
+        "model=org/n": "b",
+    }.items():
+        assert [row["team"] for row in (await admin(f"GET /spend?{OCTOBER}&{only}"))["rows"]] == [team]
+        table = (await admin.send(f"GET /usage.csv?{OCTOBER}&{only}")).text
+        assert [line.split(",")[2] for line in table.splitlines()] == ["team", team]
+    assert (await admin(f"GET /spend?{OCTOBER}&team=a", by=lead))["rows"] == []
+    assert await admin.column("/audit?actor=u", "target") == [own["id"]]
+    assert await admin.column("/audit?org=B&team=b", "target") == [other["id"], "lead"]
+    assert await admin("GET /audit?actor=u", by=lead) == []
+
+
+async def test_an_adopted_user_named_master_does_not_pass_for_the_master_key(admin):
+    await admin.store.writes.run(
+        lambda connection: tenancy.enable(connection, schema.users, 0, name="master")
+    )
+    token = (await admin("POST /users/master/tokens"))["token"]
+
+    await admin("POST /users/master/tokens", by=token)
+
+    assert await admin.column("/audit", "actor") == ["user:master", "master"]

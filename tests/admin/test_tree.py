@@ -31,7 +31,7 @@ async def test_names_are_case_sensitive_and_listed_bytewise_in_pages(admin):
     assert await admin.column("/orgs", "name") == ["-", "A", "B", "Z", "_x", "a"]
     assert await admin.column("/orgs?limit=2&offset=3", "name") == ["Z", "_x"]
     assert await admin.column("/orgs?offset=5", "name") == ["a"]
-    assert await admin("GET /teams?org=%00") == []
+    assert await admin("GET /teams?org=%ff") == []
 
 
 async def test_a_live_name_is_a_conflict(admin):

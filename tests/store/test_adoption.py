@@ -24,6 +24,12 @@ from tests.support.postgres import execute
 JANUARY_1 = 1_767_225_600.0
 OTHER_SESSIONS = """SELECT pid FROM pg_stat_activity
     WHERE datname = current_database() AND usename = user AND pid <> pg_backend_pid()"""
+DASHBOARDS = """
+CREATE VIEW "By team" WITH (security_barrier) AS
+    SELECT team, sum(cost) AS hours FROM llmflow_usage GROUP BY 1;
+CREATE VIEW everything AS SELECT * FROM llmflow_usage;
+CREATE MATERIALIZED VIEW labs AS SELECT name FROM llmflow_teams;
+"""
 
 
 @pytest.fixture
@@ -153,17 +159,54 @@ async def test_an_old_key_works_through_a_gateway(go, start_gateway, upstream):
 
 async def test_the_manual_says_how_to_go_back_and_how_to_drop_the_old_tables(go, start):
     manual = (Path(__file__).parents[2] / "docs/store.md").read_text()
-    go_back, drop = re.findall(r"```sql\n(.+?)```", manual, re.DOTALL)
-    before = contents(go)
+    move_views, go_back, drop = re.findall(r"```sql\n(.+?)```", manual, re.DOTALL)
+    execute(go, DASHBOARDS)
+    before, old_records = (
+        contents(go),
+        execute(go, "SELECT id, ts, team, cost FROM llmflow_usage WHERE id < 3 ORDER BY id"),
+    )
 
     await (await start()).close()
+    execute(go, move_views)
     execute(go, go_back)
     assert contents(go) == before
 
-    await (await start()).close()
+    store = await start()
+    await store.records.add([record(team="new", cost=25 * 10**8)], WEEK)
+    await store.close()
+    execute(go, move_views)
     execute(go, drop)
     assert {name for name in contents(go) if name.startswith("go_")} == set()
-    assert execute(go, "SELECT count(*) FROM llmflow_usage") == [(4,)]
+    assert execute(go, "SELECT count(*) FROM llmflow_usage") == [(5,)]
+    assert execute(go, "SELECT hours FROM \"By team\" WHERE team = 'new'") == [(2.5,)]
+    assert execute(go, "SELECT id, ts, team, cost FROM everything WHERE id < 3 ORDER BY id") == old_records
+
+
+async def test_views_that_stay_on_the_old_tables_are_named(go, start, caplog):
+    execute(go, DASHBOARDS)
+
+    await (await start()).close()
+
+    warnings = [line for line in caplog.records if line.levelname == "WARNING"]
+    assert [line.views for line in warnings] == [['"By team"', "everything", "labs"]]
+
+
+@pytest.mark.parametrize(
+    "harm", ["UPDATE llmflow_users SET disabled = true", "DELETE FROM llmflow_bindings WHERE team = 'a'"]
+)
+async def test_a_key_that_outlived_its_owner_goes_on_working(go, start_gateway, upstream, caplog, harm):
+    execute(go, harm + "; INSERT INTO llmflow_bindings VALUES ('ada', 'member', '', 'b')")
+    execute(go, "INSERT INTO llmflow_keys (id, hash, team) VALUES ('k_3', 'x', 'x')")
+    await until(lambda: not execute(go, OTHER_SESSIONS))
+    site = gateway.settings(gateway.model(upstream.url), store=StoreSettings(kind="postgres", dsn=go))
+    running = await start_gateway(site)
+
+    assert [line.keys for line in caplog.records if hasattr(line, "keys")] == [{"k_1": "ada"}, ["k_3"]]
+    assert (await running.admin("DELETE", "/users/ada/roles?role=member&team=b")).status_code == 204
+    assert (await running.chat(KEY)).status_code == 200
+    await running.admin("DELETE", "/users/ada")
+    assert (await running.chat(KEY)).status_code == 401
+    await running.stop()
 
 
 async def test_tables_in_a_schema_of_their_own_are_found_by_the_search_path(go, start):

@@ -111,12 +111,11 @@ async def test_an_unknown_id(store, key_id):
 @pytest.mark.parametrize(
     ("table", "which", "still_live"),
     [
-        (user_table, user_table.c.name == "owner", ["k_team", "k_sibling", "k_other"]),
         (projects, projects.c.team == "lab-nlp", ["k_team", "k_sibling", "k_other"]),
         (teams, teams.c.name == "lab-nlp", ["k_sibling", "k_other"]),
         (orgs, orgs.c.name == "etabA", ["k_other"]),
     ],
-    ids=["user", "project", "team", "org"],
+    ids=["project", "team", "org"],
 )
 async def test_a_disabled_parent_stops_the_keys_under_it(store, sql, table, which, still_live):
     given = [
@@ -145,15 +144,20 @@ async def test_a_disabled_parent_stops_the_keys_under_it(store, sql, table, whic
         ("proxy_viewer", {}, False),
     ],
 )
-async def test_an_owned_key_needs_a_role_that_could_create_it(store, sql, role, scope, works):
+async def test_a_lost_role_takes_the_keys_that_it_alone_covered(store, sql, role, scope, works):
     await store.keys.create(key(owner="owner"), HASH)
     await store.keys.create(key("k_2"), b"unowned")
     sql(bindings.delete())
     await store.writes.run(partial(users.grant, binding=Binding("owner", role, **scope)))
 
+    binding = Binding("owner", role, **scope)
+    await store.writes.run(partial(keys.revoke_forfeited, lost=Binding("owner", "member", team="lab-nlp")))
     assert bool(await store.keys.find(HASH)) == works
-    await store.writes.run(partial(keys.revoke_forfeited, owner="owner"))
-    assert [k.revoked for k in await listed(store)] == [not works, False]
+
+    await store.writes.run(partial(keys.update, key_id="k_1", revoked=False))
+    await store.writes.run(partial(users.withdraw, binding=binding))
+    await store.writes.run(partial(keys.revoke_forfeited, lost=binding))
+    assert [k.revoked for k in await listed(store)] == [works, False]
 
 
 @pytest.mark.parametrize(

@@ -46,3 +46,14 @@ def test_changes_are_forgotten_only_when_all_that_they_could_age_has_expired(cac
     assert cache.changed_since(KEY, 0)
     cache.invalidate(("key", "k_3"), 3 + 30 + LONGEST_LOOKUP)
     assert not cache.changed_since(KEY, 0)
+
+
+def test_a_change_ends_every_miss_even_one_that_is_being_looked_up():
+    cache = KeyCache(ttl=30)
+    cache.remember(b"stopped", None, 0)
+    began = cache.generation
+    assert (cache.missed(b"stopped", 1), cache.overtaken(None, began)) == (True, False)
+
+    cache.invalidate(("team", "a"), 1)
+
+    assert (cache.missed(b"stopped", 1), cache.overtaken(None, began)) == (False, True)

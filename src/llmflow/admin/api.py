@@ -62,6 +62,9 @@ async def _serve(admin: Admin, authenticator: Authenticator, route: Route, reque
 
 async def _arguments(route: Route, request: Request) -> dict[str, Any]:
     given = {**request.query_params, **request.path_params}
+    for parameter in route.parameters:
+        if not route.in_path(parameter) and "\0" in given.get(parameter.name, ""):
+            raise Refusal(400, f"{parameter.name}: must not hold NUL")
     arguments = {parameter.argument: read_parameter(parameter, given) for parameter in route.parameters}
     if route.paged:
         arguments["page"] = Page(arguments.pop("limit"), arguments.pop("offset"))

@@ -8,10 +8,13 @@ import msgspec
 
 from llmflow.admin.fields import TEXT_RULES, Body
 from llmflow.admin.routes import REQUIRED, Parameter
-from llmflow.dialects.document import NULL, decode_leniently, open_body
+from llmflow.dialects.document import NULL, Document, decode_leniently, open_body
 from llmflow.errors import Refusal
 
 MAX_BODY_BYTES = 64 << 10
+
+# Not JSON, but what Python and others write for such a number.
+_NOT_FINITE = re.compile(rb'"(\w{1,64})"\s*:[\s\[]*[-+]?(?:nan|inf)', re.IGNORECASE)
 
 B = TypeVar("B", bound=Body)
 
@@ -20,7 +23,7 @@ def read_body(content: bytes, shape: type[B]) -> B:
     """Null counts as absent, except in a field that can be null. Every refusal names its field."""
     fields = {field.name: field for field in msgspec.structs.fields(shape)}
     needed = [name for name, field in fields.items() if field.required]
-    document = open_body(content) if content or needed else {}
+    document = _open(content) if content or needed else {}
     values = {}
     for given, raw in document.items():
         name = given.lower() if given.isascii() else given
@@ -37,6 +40,15 @@ def read_body(content: bytes, shape: type[B]) -> B:
         if name not in values:
             raise Refusal(400, f"{name}: required")
     return shape(**values)
+
+
+def _open(content: bytes) -> Document:
+    try:
+        return open_body(content)
+    except Refusal:
+        if found := _NOT_FINITE.search(content):
+            raise Refusal(400, f"{found[1].decode()}: NaN and Infinity are not allowed") from None
+        raise
 
 
 def read_parameter(parameter: Parameter, given: Mapping[str, str]) -> Any:

@@ -62,7 +62,7 @@ class Admin:
 
     async def read(self, caller: Caller, operation: Callable[[Reading], T]) -> T:
         return await self.store.reads.run(
-            lambda connection: operation(Reading(connection, caller, self.site))
+            lambda connection: operation(Reading(connection, caller, self.site, self.clock.time()))
         )
 
     async def listing(self, caller: Caller, operation: Callable[..., Sequence[object]], page: Page) -> bytes:
@@ -71,10 +71,11 @@ class Admin:
         rows = await self.read(caller, partial(operation, page=probe))
         if len(rows) <= MAX_ROWS_IN_PROCESS:
             return msgspec.json.encode(rows)
-        return await self.store.child.run(_render, caller, self.site, partial(operation, page=page))
+        whole = partial(operation, page=page)
+        return await self.store.child.run(_render, caller, self.site, self.clock.time(), whole)
 
 
 def _render(
-    connection: Connection, caller: Caller, site: Site, operation: Callable[[Reading], object]
+    connection: Connection, caller: Caller, site: Site, now: float, operation: Callable[[Reading], object]
 ) -> bytes:
-    return msgspec.json.encode(operation(Reading(connection, caller, site)))
+    return msgspec.json.encode(operation(Reading(connection, caller, site, now)))

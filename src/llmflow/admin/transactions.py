@@ -24,13 +24,15 @@ class Site:
     models: tuple[str, ...]
     header_tags: frozenset[str]
     weights: Mapping[str, float]
+    sends_mail: bool
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
         shares = {org.name: float(org.share) for org in settings.orgs.values()}
         weights = {team: weight for org in settings.orgs.values() for team, weight in org.weights.items()}
         header_tags = settings.tags.allowed if settings.tags else frozenset()
-        return cls(shares, tuple(settings.models), header_tags, weights)
+        sends_mail = bool(settings.alerts and settings.alerts.smtp)
+        return cls(shares, tuple(settings.models), header_tags, weights, sends_mail)
 
     def weight(self, team: str) -> float:
         return self.weights.get(team, 1.0)
@@ -46,6 +48,7 @@ class Reading:
     connection: Connection
     caller: Caller
     site: Site
+    now: float
 
     def reach(self, action: Action) -> Visibility:
         return permissions.reach(self.caller, action)
@@ -82,7 +85,6 @@ class Reading:
 
 @dataclass(frozen=True)
 class Change(Reading):
-    now: float
     # What the gateway holds in memory and must read again when the transaction ends.
     keys_under: set[Scope] = field(default_factory=set)
     budgets_on: set[Scope] = field(default_factory=set)
@@ -90,7 +92,7 @@ class Change(Reading):
 
     def audit(self, action: str, target: str, place: Place, details: object = None) -> None:
         """`place` decides who may read the entry."""
-        audit.add(self.connection, self.now, self.caller.name, action, target, place, details or {})
+        audit.add(self.connection, self.now, self.caller.actor, action, target, place, details or {})
 
 
 def missing(kind: str, name: str) -> Refusal:

@@ -97,7 +97,7 @@ class Authenticator:
             while True:
                 generation, asked_at = self.cache.generation, self._now()
                 key = await self._store.keys.find(secret_hash)
-                if key is None or not self.cache.changed_since(key, generation):  # else it was overtaken
+                if not self.cache.overtaken(key, generation):
                     self.cache.remember(secret_hash, key, asked_at)
                     return key
         except StoreUnavailable as outage:

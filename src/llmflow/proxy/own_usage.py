@@ -39,6 +39,9 @@ class OwnUsage:
             raise Refusal(503, "accounting store unreachable", retry_after=1) from None
         finally:
             self._reading -= 1
+        scopes = scopes_of(key, key.id, key.tags)
+        if key.obtained_by:  # its holder may not be the person whose budget it spends
+            scopes = [scope for scope in scopes if scope[0] != "user"]
         usage = {
             "key": {name: getattr(key, name) for name in ("id", "name", "org", "team", "project", "owner")}
             | {"expires_at": key.expires_at and rfc3339(key.expires_at)},
@@ -47,9 +50,7 @@ class OwnUsage:
                 period: {"gpu_hours": cost / NANO, "resets_at": rfc3339(period_around(period, now)[1])}
                 for period, cost in spent.items()
             },
-            "budgets": [
-                _shown(each, now) for each in self._ledger.spendings(now, scopes_of(key, key.id, key.tags))
-            ],
+            "budgets": [_shown(each, now) for each in self._ledger.spendings(now, scopes)],
         }
         exchange.respond(200, JSON, encode(usage))
 

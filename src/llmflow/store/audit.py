@@ -18,7 +18,8 @@ def add(
     connection.execute(audit.insert(), entry | {"details": msgspec.json.encode(details).decode()})
 
 
-def listing(connection: Connection, seen: Visibility, page: Page) -> Iterable[Row[Any]]:
-    """Newest first."""
+def listing(connection: Connection, seen: Visibility, page: Page, **only: str) -> Iterable[Row[Any]]:
+    """Newest first. `only` has the wanted value of some columns; an empty one is no filter."""
     query = select(audit).where(visible(seen, org=audit.c.org, team=audit.c.team, owner=audit.c.owner))
+    query = query.filter_by(**{column: value for column, value in only.items() if value})
     return connection.execute(query.order_by(audit.c.id.desc()).limit(page.limit).offset(page.offset))

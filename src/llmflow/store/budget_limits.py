@@ -8,7 +8,7 @@ from sqlalchemy import Connection, select
 from llmflow.store.listings import visible
 from llmflow.store.schema import budgets, keys, teams
 from llmflow.tenancy.visibility import Visibility
-from llmflow.usage.budget import Budget
+from llmflow.usage.budget import Budget, BudgetKind
 
 
 def on(connection: Connection, kind: str, name: str, model: str) -> list[Budget]:
@@ -28,8 +28,9 @@ def remove(connection: Connection, stored: Iterable[Budget]) -> None:
         )
 
 
-def budgeted_tags(connection: Connection, among: Sequence[str]) -> frozenset[str]:
-    query = select(budgets.c.name).where(budgets.c.kind == "tag", budgets.c.name.in_(among))
+def budgeted(connection: Connection, kind: BudgetKind, among: Sequence[str]) -> frozenset[str]:
+    """Those of the names that have any budget."""
+    query = select(budgets.c.name).where(budgets.c.kind == kind, budgets.c.name.in_(among))
     return frozenset(connection.scalars(query))
 
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from msgspec.structs import asdict, replace
-from sqlalchemy import Connection, bindparam, exists, func, select
+from sqlalchemy import ColumnElement, Connection, bindparam, case, exists, func, select
 
 from llmflow.store.lane import Lane
 from llmflow.store.listings import Page, visible
@@ -14,11 +14,23 @@ from llmflow.store.tenancy import ceilings_of, models_of
 from llmflow.tenancy.keys import Key
 from llmflow.tenancy.names import is_name
 from llmflow.tenancy.permissions import RULES, Action
+from llmflow.tenancy.roles import Binding
 from llmflow.tenancy.visibility import Visibility
 
-_KEYS = select(teams.c.org, *(column for column in keys.c if column.name in Key.__struct_fields__)).join_from(
-    keys, teams
+_PROJECT_IS_LIVE = exists().where(
+    projects.c.team == keys.c.team, projects.c.name == keys.c.project, ~projects.c.disabled
 )
+_DISABLED_PARENT = case(
+    (orgs.c.disabled, "org"),
+    (teams.c.disabled, "team"),
+    ((keys.c.project != "") & ~_PROJECT_IS_LIVE, "project"),
+    else_="",
+)
+_KEYS = select(
+    teams.c.org,
+    _DISABLED_PARENT.label("disabled_parent"),
+    *(column for column in keys.c if column.name in Key.__struct_fields__),
+).select_from(keys.join(teams).join(orgs))
 _OWNER_MAY_HOLD_IT = (
     exists()
     .where(
@@ -30,23 +42,13 @@ _OWNER_MAY_HOLD_IT = (
     )
     .correlate(keys, teams)
 )
-_OWNER_HAS_LEFT = exists().where(users.c.name == keys.c.owner, users.c.disabled | ~_OWNER_MAY_HOLD_IT)
 
-# The chain is checked on use, so that no race with the disabling of a parent leaves a key working.
-_LIVE_KEY = (
-    _KEYS.add_columns(keys.c.previous_hash, keys.c.previous_expires_at)
-    .join(orgs)
-    .where(
-        (keys.c.hash == bindparam("hash")) | (keys.c.previous_hash == bindparam("hash")),
-        ~keys.c.revoked,
-        ~teams.c.disabled,
-        ~orgs.c.disabled,
-        ~_OWNER_HAS_LEFT,
-        (keys.c.project == "")
-        | exists().where(
-            projects.c.team == keys.c.team, projects.c.name == keys.c.project, ~projects.c.disabled
-        ),
-    )
+# The tree is checked on use, so that no race with the disabling of a parent leaves a key working.
+# The owner is not: an adopted key may have outlived their role. Writers take turns, and the one that
+# takes a role or a user away revokes the keys.
+_LIVE = ~keys.c.revoked & (_DISABLED_PARENT == "")
+_LIVE_KEY = _KEYS.add_columns(keys.c.previous_hash, keys.c.previous_expires_at).where(
+    (keys.c.hash == bindparam("hash")) | (keys.c.previous_hash == bindparam("hash")), _LIVE
 )
 
 
@@ -99,9 +101,43 @@ def listing(connection: Connection, seen: Visibility, team: str, page: Page) -> 
 
 
 def count_working(connection: Connection, team: str, owner: str, now: float) -> int:
-    unexpired = keys.c.expires_at.is_(None) | (keys.c.expires_at > now)
-    held = select(func.count()).where(keys.c.team == team, keys.c.owner == owner, ~keys.c.revoked, unexpired)
-    return connection.execute(held).scalar_one()
+    held = _KEYS.with_only_columns(func.count()).where(keys.c.team == team, keys.c.owner == owner)
+    return connection.execute(held.where(_working(now))).scalar_one()
+
+
+def orgs_carrying(connection: Connection, tag: str, now: float) -> set[str]:
+    """Those that have a working key with this tag."""
+    if connection.dialect.name == "sqlite":
+        tags = func.json_each(keys.c.tags).table_valued("value")
+    else:
+        tags = func.unnest(keys.c.tags).table_valued("value").render_derived()
+    carries = exists().select_from(tags).where(tags.c.value == tag)
+    return set(
+        connection.scalars(_KEYS.with_only_columns(teams.c.org).where(carries, _working(now)).distinct())
+    )
+
+
+def obtained_by_others(connection: Connection, owner: str) -> tuple[str, ...]:
+    """The ids of a user's unrevoked keys whose secret someone else may know."""
+    query = select(keys.c.id).where(keys.c.owner == owner, keys.c.obtained_by != "", ~keys.c.revoked)
+    return tuple(connection.scalars(query.order_by(keys.c.id)))
+
+
+def outliving_their_owner(connection: Connection) -> dict[str, str]:
+    """By id, the owner of each live key that they could not create today."""
+    entitled = exists().where(users.c.name == keys.c.owner, ~users.c.disabled) & _OWNER_MAY_HOLD_IT
+    query = _KEYS.where(_LIVE, keys.c.owner != "", ~entitled).order_by(keys.c.id)
+    return {key.id: key.owner for key in connection.execute(query)}
+
+
+def under_disabled_parents(connection: Connection) -> list[str]:
+    """The ids of such keys that are not revoked."""
+    query = _KEYS.where(~keys.c.revoked, _DISABLED_PARENT != "").order_by(keys.c.id)
+    return [key.id for key in connection.execute(query)]
+
+
+def _working(now: float) -> ColumnElement[bool]:
+    return _LIVE & (keys.c.expires_at.is_(None) | (keys.c.expires_at > now))
 
 
 def add(connection: Connection, key: Key, secret_hash: bytes) -> None:
@@ -118,7 +154,15 @@ def rotate(connection: Connection, key_id: str, secret_hash: bytes, grace_ends: 
     update(connection, key_id, hash=secret_hash, previous_hash=previous_hash, previous_expires_at=grace_ends)
 
 
-def revoke_forfeited(connection: Connection, owner: str) -> None:
-    """Revoke the keys that a user may no longer hold, so that they stay dead if the user comes back."""
-    forfeited = select(keys.c.id).join(teams).where(keys.c.owner == owner, _OWNER_HAS_LEFT).correlate(None)
-    connection.execute(keys.update().where(keys.c.id.in_(forfeited)).values(revoked=True))
+def revoke_owned(connection: Connection, owner: str) -> None:
+    connection.execute(keys.update().where(keys.c.owner == owner).values(revoked=True))
+
+
+def revoke_forfeited(connection: Connection, lost: Binding) -> None:
+    """Revoke the keys that a withdrawn role let its user hold, unless another of their roles does."""
+    if lost.role not in RULES[Action.CREATE_KEYS].roles:
+        return
+    forfeited = select(keys.c.id).join(teams).where(keys.c.owner == lost.user, ~_OWNER_MAY_HOLD_IT)
+    if lost.team or lost.org:
+        forfeited = forfeited.where((keys.c.team == lost.team) | (teams.c.org == lost.org))
+    connection.execute(keys.update().where(keys.c.id.in_(forfeited.correlate(None))).values(revoked=True))

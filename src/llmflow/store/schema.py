@@ -137,7 +137,7 @@ keys = Table(
     Column("id", Text, primary_key=True),
     Column("hash", LargeBinary, nullable=False, unique=True),
     Column("team", Text, ForeignKey(teams.c.name), nullable=False),
-    *_required(Text, "project", "owner", "name"),
+    *_required(Text, "project", "owner", "obtained_by", "name"),
     *_required(Tags, "tags"),
     *_required(BigInteger, "rpm", "tpm", "max_inflight"),
     *_required(Instant, "created_at"),

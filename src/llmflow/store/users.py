@@ -39,12 +39,6 @@ def roles_of(connection: Connection, name: str, seen: Visibility = EVERYTHING) -
     return tuple(Binding(*row) for row in sorted(map(tuple, connection.execute(query))))
 
 
-def orgs_of(connection: Connection, name: str) -> set[str]:
-    """Where the user holds roles. A proxy role counts as the empty name."""
-    query = select(_ORG_OF_BINDING).select_from(_WITH_TEAMS).where(bindings.c.username == name)
-    return set(connection.scalars(query))
-
-
 def grant(connection: Connection, binding: Binding) -> None:
     connection.execute(bindings.insert(), _columns(binding))
 

@@ -59,6 +59,7 @@ class KeyCache:
 
     def invalidate(self, scope: tuple[str, str], now: float) -> None:
         """`scope` is a kind and a name, as for a budget."""
+        self._misses.clear()  # a miss has no scope, and the change may have brought its key back
         self.generation += 1
         self._changes[scope] = self.generation, now
         self._changes.move_to_end(scope)
@@ -75,6 +76,10 @@ class KeyCache:
             ("org", key.org),
         )
         return any(self._changes[scope][0] > generation for scope in scopes if scope in self._changes)
+
+    def overtaken(self, found: Key | None, generation: int) -> bool:
+        """Whether a lookup that began at `generation` must be made again."""
+        return generation != self.generation if found is None else self.changed_since(found, generation)
 
 
 def _put(entries: OrderedDict[bytes, V], secret_hash: bytes, value: V, bound: int) -> None:

@@ -16,6 +16,7 @@ class Key(Struct, frozen=True, gc=False, kw_only=True):
     team: str
     project: str = ""
     owner: str = ""
+    obtained_by: str = ""  # who last acted so that someone besides the owner may know its secret
     name: str = ""
     tags: tuple[str, ...] = ()
     rpm: int = 0
@@ -23,10 +24,19 @@ class Key(Struct, frozen=True, gc=False, kw_only=True):
     max_inflight: int = 0
     created_at: float = 0.0  # Unix seconds
     revoked: bool = False
+    disabled_parent: str = ""  # "org", "team" or "project", if one of them is disabled
     expires_at: float | None = None
     last_used_at: float | None = None
     models: tuple[str, ...] = ()  # empty is no restriction
     team_models: tuple[str, ...] = ()  # likewise
+
+    def stopped(self, now: float) -> str:
+        """Why it does not work although it is not revoked. Otherwise empty."""
+        if self.revoked:
+            return ""
+        if self.disabled_parent:
+            return f"{self.disabled_parent}_disabled"
+        return "expired" if self.expires_at is not None and self.expires_at <= now else ""
 
     def allows(self, model: str) -> bool:
         return (not self.models or model in self.models) and (

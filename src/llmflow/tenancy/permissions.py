@@ -21,7 +21,8 @@ class Action(Enum):
     CREATE_KEYS = "create keys"
     REVOKE_KEYS = "revoke or rotate keys"
     CHANGE_KEYS = "change keys or choose their owner"
-    ACT_FOR_GUESTS = "obtain a key for a user who has a role outside its organisation"
+    CHARGE_USER_BUDGETS = "put a key in the name of a user who has a budget"
+    SHARE_TAG_BUDGETS = "give a key a budgeted tag that only other organisations carry"
     READ_USERS = "read users and their roles"
     CREATE_USERS = "create users"
     DISABLE_USERS = "disable or re-enable users"
@@ -61,7 +62,8 @@ RULES = {
     Action.CREATE_KEYS: Rule((*_ADMINS, "member")),
     Action.REVOKE_KEYS: Rule(_ADMINS, members_own=True),
     Action.CHANGE_KEYS: Rule(_ADMINS),
-    Action.ACT_FOR_GUESTS: Rule(_PROXY_ADMIN, users_own=True),
+    Action.CHARGE_USER_BUDGETS: Rule(_PROXY_ADMIN, users_own=True),
+    Action.SHARE_TAG_BUDGETS: Rule(_PROXY_ADMIN),
     Action.READ_USERS: Rule((*_ADMINS, "proxy_viewer"), users_own=True),
     Action.CREATE_USERS: Rule(_ORG_ADMINS),
     Action.DISABLE_USERS: Rule(_PROXY_ADMIN),

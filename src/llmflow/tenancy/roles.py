@@ -47,6 +47,14 @@ class Caller(Struct, frozen=True):
     master: bool = False
     token_id: str = ""  # of the admin token that they showed, if that is how they came in
 
+    @property
+    def actor(self) -> str:
+        """Their name in the audit trail. An adopted user may be called `master`, but no name has a colon."""
+        return f"user:{self.name}" if self.is_user(MASTER.name) else self.name
+
+    def is_user(self, name: str) -> bool:
+        return not self.master and self.name == name
+
 
 MASTER = Caller("master", master=True)
 

@@ -26,7 +26,7 @@ from llmflow.admin.operations.users import find_user
 from llmflow.admin.service import Admin
 from llmflow.admin.transactions import Change, Reading
 from llmflow.errors import Refusal
-from llmflow.store import budget_limits, tenancy
+from llmflow.store import budget_limits, keys, tenancy
 from llmflow.store.listings import Page
 from llmflow.tenancy.names import NAME_RULE, is_name
 from llmflow.tenancy.permissions import Action
@@ -72,6 +72,12 @@ class SetBudget(Answer, kw_only=True):
     alert_to: tuple[str, ...] = ()
 
 
+class StoredBudget(SetBudget, kw_only=True):
+    keys_obtained_by_others: Annotated[
+        tuple[str, ...], Meta(description="of a user: the keys through which others may spend it")
+    ] = ()
+
+
 class ListedBudget(SetBudget, kw_only=True):
     temp_increase: float | None = None
     temp_expiry: Stamp = ""
@@ -107,11 +113,15 @@ async def list_budgets(admin: Admin, caller: Caller, page: Page) -> Annotated[by
     return b"[%b]" % b",".join(parts)
 
 
-def set_budget(change: Change, body: NewBudget) -> SetBudget:
+def set_budget(change: Change, body: NewBudget) -> StoredBudget:
     """Set a budget. It replaces those of other periods, unless `keep_other_periods`."""
     place = _place_of(change, body.kind, body.name)
     if body.model and body.model not in change.site.models:
         raise Refusal(404, f'model: there is no model "{body.model}"')
+    if body.alert_to and not change.site.sends_mail:
+        raise Refusal(
+            400, "alert_to: no mail can be sent, since the configuration's alerts have no smtp block"
+        )
     stored = budget_limits.on(change.connection, body.kind, body.name, body.model)
     same = next((old for old in stored if old.period == body.period), None)
     replaced = [old for old in stored if old is same or not body.keep_other_periods]
@@ -130,7 +140,8 @@ def set_budget(change: Change, body: NewBudget) -> SetBudget:
     )
     budget_limits.remove(change.connection, replaced)
     budget_limits.add(change.connection, [budget])
-    answer = SetBudget(**_as_set(budget))
+    exposed = keys.obtained_by_others(change.connection, body.name) if body.kind == "user" else ()
+    answer = StoredBudget(**_as_set(budget), keys_obtained_by_others=exposed)
     _record(change, "budget.set", budget, place, answer)
     return answer
 

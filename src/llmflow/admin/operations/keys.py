@@ -1,6 +1,7 @@
 """Virtual keys."""
 
 import re
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 from msgspec import UNSET, Meta, UnsetType
@@ -52,13 +53,15 @@ class NewKey(Body):
 
 
 class KeyChanges(Body):
-    owner: UserNameOrNone | UnsetType = UNSET
-    name: Label | UnsetType = UNSET
-    rpm: Limit | UnsetType = UNSET
-    tpm: Limit | UnsetType = UNSET
-    max_inflight: Limit | UnsetType = UNSET
-    tags: KeyTags | UnsetType = UNSET
-    models: tuple[ModelName, ...] | UnsetType = UNSET
+    """Null clears a field."""
+
+    owner: UserNameOrNone | UnsetType | None = UNSET
+    name: Label | UnsetType | None = UNSET
+    rpm: Limit | UnsetType | None = UNSET
+    tpm: Limit | UnsetType | None = UNSET
+    max_inflight: Limit | UnsetType | None = UNSET
+    tags: KeyTags | UnsetType | None = UNSET
+    models: tuple[ModelName, ...] | UnsetType | None = UNSET
     expires_at: Time | UnsetType | None = UNSET
 
 
@@ -96,11 +99,14 @@ class ListedKey(Answer, kw_only=True):
     models: tuple[str, ...] = ()
     expires_at: Stamp = ""
     last_used_at: Stamp = ""
+    obtained_by: Annotated[str, Meta(description="set if others than its owner may know its secret")] = ""
+    stopped: Annotated[str, Meta(description="why it does not work, though it is not revoked")] = ""
 
 
 def list_keys(reading: Reading, page: Page, team: str = "") -> list[ListedKey]:
     """List keys, without their secrets."""
-    return list(map(_listed, keys.listing(reading.connection, reading.reach(Action.READ_KEYS), team, page)))
+    found = keys.listing(reading.connection, reading.reach(Action.READ_KEYS), team, page)
+    return [_listed(key, reading.now) for key in found]
 
 
 def create_key(change: Change, body: NewKey) -> CreatedKey:
@@ -116,6 +122,9 @@ def create_key(change: Change, body: NewKey) -> CreatedKey:
     elif body.owner:
         change.require(Action.CHANGE_KEYS, place)
         _check_owner(change, key)
+        if not change.caller.is_user(key.owner):
+            key = replace(key, obtained_by=change.caller.actor)
+    _check_tags(change, key, key.tags)
     secret = new_key_secret()
     keys.add(change.connection, key, hash_secret(secret.encode()))
     change.audit("key.create", key.id, _place(key), body)
@@ -123,27 +132,36 @@ def create_key(change: Change, body: NewKey) -> CreatedKey:
 
 
 def change_key(change: Change, key_id: str, body: KeyChanges) -> ListedKey:
-    """Change the fields that are given. A null `expires_at` removes the expiry."""
+    """Change the fields that are given. Null clears one."""
     before = find_key(change, Action.CHANGE_KEYS, key_id, live=True)
-    fields = _checked(change, {name: value for name, value in asdict(body).items() if value is not UNSET})
+    blank = asdict(NewKey(before.team))
+    given = {name: value for name, value in asdict(body).items() if value is not UNSET}
+    fields = _checked(
+        change, {name: blank[name] if value is None else value for name, value in given.items()}
+    )
+    if fields.get("owner", before.owner) != before.owner:  # whoever knew its secret still does
+        fields["obtained_by"] = change.caller.actor if fields["owner"] else ""
     key = replace(before, **fields)
     if key.owner not in ("", before.owner):
         _check_owner(change, key)
+    _check_tags(change, key, [tag for tag in key.tags if tag not in before.tags])
     if fields:
         keys.update(change.connection, key_id, **fields)
     change.keys_under.add(("key", key_id))
     change.audit("key.change", key_id, _place(key), body)
-    return _listed(key)
+    return _listed(key, change.now)
 
 
 def rotate_key(change: Change, key_id: str, body: Rotation) -> RotatedKey:
     """Give a key a new secret. The one that it replaces works until the grace period ends."""
     key = find_key(change, Action.REVOKE_KEYS, key_id, live=True)
-    if key.owner:
-        _check_not_guest(change, key)
     grace = _grace_period(body.grace_period)
     secret, grace_ends = new_key_secret(), change.now + grace if grace else None
     keys.rotate(change.connection, key_id, hash_secret(secret.encode()), grace_ends)
+    if key.owner and not change.caller.is_user(key.owner):
+        keys.update(change.connection, key_id, obtained_by=change.caller.actor)
+    elif not grace:  # no secret that another may know is left
+        keys.update(change.connection, key_id, obtained_by="")
     change.keys_under.add(("key", key_id))
     change.audit("key.rotate", key_id, _place(key), body)
     return RotatedKey(key_id, secret, _stamp(grace_ends))
@@ -178,22 +196,30 @@ def _checked(change: Change, fields: dict[str, Any]) -> dict[str, Any]:
 def _check_ceilings(change: Change, key: Key) -> None:
     connection = change.connection
     held = keys.count_working(connection, key.team, key.owner, change.now)
-    # There is no use in guarding a tag that any request may carry in its header.
-    guarded = budget_limits.budgeted_tags(connection, key.tags) - change.site.header_tags
-    tenancy.ceilings_of(connection, key.team).check(key, held, guarded)
+    tenancy.ceilings_of(connection, key.team).check(key, held, _guarded(change, key.tags))
+
+
+def _check_tags(change: Change, key: Key, added: Sequence[str]) -> None:
+    """A tag's budget has no organisation of its own, so it is kept for those that already use it."""
+    if change.may(Action.SHARE_TAG_BUDGETS, PROXY):
+        return
+    for tag in sorted(_guarded(change, added)):
+        carriers = keys.orgs_carrying(change.connection, tag, change.now)
+        if carriers and key.org not in carriers:
+            raise Refusal(403, f'tags: the budget of "{tag}" is in use elsewhere; ask a proxy admin')
+
+
+def _guarded(change: Change, tags: Sequence[str]) -> frozenset[str]:
+    """There is no use in guarding a tag that any request may carry in its header."""
+    return budget_limits.budgeted(change.connection, "tag", tags) - change.site.header_tags
 
 
 def _check_owner(change: Change, key: Key) -> None:
     owner = users.current(change.connection, Caller(key.owner))
     if owner is None or not may(owner, Action.CREATE_KEYS, _place(key)):
         raise Refusal(400, f'owner: "{key.owner}" is not a member or an admin of team "{key.team}"')
-    _check_not_guest(change, key)
-
-
-def _check_not_guest(change: Change, key: Key) -> None:
-    """A key spends its owner's budget, which granting the owner a role must not open to the granter."""
-    if users.orgs_of(change.connection, key.owner) - {key.org}:
-        change.require(Action.ACT_FOR_GUESTS, _place(key))
+    if budget_limits.budgeted(change.connection, "user", [key.owner]):
+        change.require(Action.CHARGE_USER_BUDGETS, _place(key))
 
 
 def _grace_period(text: str) -> float:
@@ -214,9 +240,9 @@ def _stamp(time: float | None) -> str:
     return "" if time is None else rfc3339(time)
 
 
-def _listed(key: Key) -> ListedKey:
+def _listed(key: Key, now: float) -> ListedKey:
     fields = asdict(key)
-    del fields["team_models"]
+    del fields["team_models"], fields["disabled_parent"]
     for name in "created_at", "expires_at", "last_used_at":
         fields[name] = _stamp(fields[name])
-    return ListedKey(**fields)
+    return ListedKey(**fields, stopped=key.stopped(now))

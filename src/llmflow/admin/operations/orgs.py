@@ -40,6 +40,8 @@ def create_org(change: Change, body: NewOrg) -> CreatedOrg:
     if org and not org.disabled:
         raise taken("org", body.name)
     tenancy.enable(change.connection, schema.orgs, change.now, name=body.name)
+    if org:
+        change.keys_under.add(("org", body.name))
     change.audit("org.enable" if org else "org.create", body.name, Place(body.name))
     return CreatedOrg(body.name, change.site.shares.get(body.name, 0))
 

@@ -23,6 +23,7 @@ from llmflow.usage.times import rfc3339
 From = Annotated[str, Meta(description="inclusive: a date or an RFC 3339 time", examples=["2026-10-01"])]
 To = Annotated[str, Meta(description="exclusive: a date or an RFC 3339 time", examples=["2026-11-01"])]
 GroupBy = Annotated[str, Meta(description="dimensions, separated by commas", examples=["org,team,project"])]
+Only = Annotated[str, Meta(description="only this one, spelt exactly")]
 FormatName = Annotated[str, Meta(extra_json_schema={"enum": ["json", "csv", "parsable2"]})]
 
 
@@ -68,16 +69,33 @@ async def spend(
     to: To,
     group_by: GroupBy = "org,team",
     format_: FormatName = "json",
+    org: Only = "",
+    team: Only = "",
+    key: Only = "",
+    user: Only = "",
+    model: Only = "",
 ) -> Rendered:
     """Report requests, tokens and GPU-hours."""
-    query, content_type = Query.parse(from_, to, group_by), format_named(format_).content_type
+    filters = {"org": org, "team": team, "key": key, "user": user, "model": model}
+    query = Query.parse(from_, to, group_by, **{name: [value] for name, value in filters.items() if value})
+    content_type = format_named(format_).content_type
     content = await render_report(admin.store, query, format_, reach(caller, Action.READ_SPEND))
     return Rendered(content_type, content)
 
 
-async def usage_csv(admin: Admin, caller: Caller, from_: From, to: To) -> Rendered:
+async def usage_csv(
+    admin: Admin,
+    caller: Caller,
+    from_: From,
+    to: To,
+    org: Only = "",
+    team: Only = "",
+    key: Only = "",
+    user: Only = "",
+    model: Only = "",
+) -> Rendered:
     """Report spend by team and pool, as CSV."""
-    return await spend(admin, caller, from_, to, "team,pool", "csv")
+    return await spend(admin, caller, from_, to, "team,pool", "csv", org, team, key, user, model)
 
 
 class OrgStanding(Answer):
@@ -120,9 +138,13 @@ class AuditEntry(Answer):
     owner: str = ""
 
 
-def list_audit(reading: Reading, page: Page) -> list[AuditEntry]:
+def list_audit(
+    reading: Reading, page: Page, actor: Only = "", org: Only = "", team: Only = ""
+) -> list[AuditEntry]:
     """List admin writes, newest first."""
-    rows = audit.listing(reading.connection, reading.reach(Action.READ_AUDIT), page)
+    rows = audit.listing(
+        reading.connection, reading.reach(Action.READ_AUDIT), page, actor=actor, org=org, team=team
+    )
     return [
         AuditEntry(
             id=row.id,

@@ -40,6 +40,8 @@ def create_team(change: Change, body: NewTeam) -> NewTeam:
     if team and not (team.disabled and team.org == body.org):
         raise taken("team", body.name)
     tenancy.enable(change.connection, schema.teams, change.now, name=body.name, org=body.org)
+    if team:
+        change.keys_under.add(("team", body.name))
     change.audit("team.enable" if team else "team.create", body.name, Place(body.org, body.name))
     return body
 
@@ -84,6 +86,8 @@ def create_project(change: Change, team: str, body: NewProject) -> CreatedProjec
     if project and not project.disabled:
         raise taken("project", f"{team}/{body.name}")
     tenancy.enable(change.connection, schema.projects, change.now, team=team, name=body.name)
+    if project:
+        change.keys_under.add(("project", f"{team}/{body.name}"))
     change.audit("project.enable" if project else "project.create", f"{team}/{body.name}", place)
     return CreatedProject(team, body.name)
 

@@ -49,7 +49,8 @@ def disable_user(change: Change, name: str) -> None:
     """Disable a user, and revoke their tokens and the keys that they own."""
     place = find_user(change, Action.DISABLE_USERS, name, live=False)
     users.disable(change.connection, name)
-    _revoke_forfeited_keys(change, name)
+    keys.revoke_owned(change.connection, name)
+    change.keys_under.add(("user", name))
     change.audit("user.disable", name, place)
 
 
@@ -63,11 +64,6 @@ def _check_user(reading: Reading, name: str, *, live: bool) -> None:
     user = users.find(reading.connection, name)
     if user is None or (live and user.disabled):
         raise missing("user", name)
-
-
-def _revoke_forfeited_keys(change: Change, name: str) -> None:
-    keys.revoke_forfeited(change.connection, name)
-    change.keys_under.add(("user", name))
 
 
 class CreatedToken(Answer):
@@ -140,7 +136,8 @@ def remove_role(change: Change, user: str, role: Role, org: NameOrNone = "", tea
     if not is_user_name(user) or binding not in users.roles_of(change.connection, user):
         raise Refusal(404, "the user does not hold this role")
     users.withdraw(change.connection, binding)
-    _revoke_forfeited_keys(change, user)
+    keys.revoke_forfeited(change.connection, binding)
+    change.keys_under.add(("user", user))
     change.audit("role.remove", user, place, binding)
 
 

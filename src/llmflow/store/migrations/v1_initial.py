@@ -51,7 +51,7 @@ def _tenancy(op: "Operations") -> None:
         sa.Column("id", _TEXT, primary_key=True),
         sa.Column("hash", sa.LargeBinary, nullable=False, unique=True),
         sa.Column("team", _TEXT, sa.ForeignKey("llmflow_teams.name"), nullable=False),
-        *_required(_TEXT, "project", "owner", "name"),
+        *_required(_TEXT, "project", "owner", "obtained_by", "name"),
         *_required(_TAGS, "tags"),
         *_required(sa.BigInteger, "rpm", "tpm", "max_inflight"),
         *_required(_INSTANT, "created_at"),

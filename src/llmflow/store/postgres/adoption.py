@@ -9,9 +9,10 @@ import logging
 from sqlalchemy import Connection, inspect, text
 
 from llmflow.errors import OperatorError
-from llmflow.store import totals
+from llmflow.store import keys, totals
 from llmflow.store.migrations import migrate
 from llmflow.store.postgres.go_tables import ASIDE, FAULTS, LEFT_OVER, TABLES
+from llmflow.store.postgres.go_views import USAGE_VIEW, create_usage_view, views_on
 from llmflow.store.postgres.loading import finish_loading
 from llmflow.store.postgres.session import APPLICATION
 from llmflow.store.schema import schema_version
@@ -70,8 +71,28 @@ def adopt(connection: Connection, now: float, half_life: float) -> None:
     for roll_up in totals.roll_ups(connection.dialect.name):
         connection.execute(roll_up, {"after": 0})
     connection.execute(_PAST_USAGE, {"now": now, "half_life": half_life})
+    create_usage_view(connection)
     _check_alone(connection)  # one that started meanwhile is waiting for our locks
     log.info("adopted the Go gateway's database", extra={"rows": rows})
+    _warn(connection, [ASIDE + name for name in present])
+
+
+def _warn(connection: Connection, old_tables: list[str]) -> None:
+    if outliving := keys.outliving_their_owner(connection):
+        log.warning(
+            "these keys go on working, though their owner is disabled or has no role that could create them",
+            extra={"keys": outliving},
+        )
+    if stopped := keys.under_disabled_parents(connection):
+        log.warning(
+            "these keys are stopped while their organisation, team or project is disabled",
+            extra={"keys": stopped},
+        )
+    if views := views_on(connection, old_tables):
+        log.warning(
+            f"these views read the old tables, which no longer change; new records are in {USAGE_VIEW}",
+            extra={"views": views},
+        )
 
 
 def _check_columns(connection: Connection) -> None:

@@ -54,6 +54,7 @@ TABLES = {
         "id hash team project owner tags name rpm tpm max_inflight created_at revoked",
         tags="coalesce(old.tags, '{}')",
         models="'{}'",
+        obtained_by="''",  # a key had an owner only if they had created it
     ),
     "llmflow_budgets_v2": _into(
         schema.budgets,

@@ -57,3 +57,14 @@ def test_old_changes_keep_only_their_own_keys_from_standing_in(cache):
 
     assert [cache.stand_in(secret, 2000, 30) for secret in (b"key", b"other", b"new")] == [None, OTHER, None]
     assert [cache.stand_in(b"other", now, 30) for now in (2029, 2030)] == [OTHER, None]
+
+
+def test_a_change_ends_every_miss_even_one_that_is_being_looked_up():
+    cache = KeyCache(ttl=30)
+    cache.remember(b"stopped", None, 0)
+    began = cache.generation
+    assert (cache.missed(b"stopped", 1), cache.overtaken(None, began)) == (True, False)
+
+    cache.invalidate(("team", "a"), 1)
+
+    assert (cache.missed(b"stopped", 1), cache.overtaken(None, began)) == (False, True)

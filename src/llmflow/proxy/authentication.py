@@ -125,7 +125,7 @@ class Authenticator:
                 generation, asked_at = self.cache.generation, self._now()
                 key = await self._store.keys.find(secret_hash)
                 self._failed_at = -math.inf
-                if key is None or not self.cache.changed_since(key, generation):  # else it was overtaken
+                if not self.cache.overtaken(key, generation):
                     self.cache.remember(secret_hash, key, asked_at)
                     return key
         except StoreUnavailable as outage:

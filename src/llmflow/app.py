@@ -147,6 +147,7 @@ class Gateway:
             isolation=Isolation(settings.cache_isolation, settings.cache_salt_key or settings.master_key),
             courier=Courier(
                 settings=settings,
+                authenticator=self.authenticator,
                 admission=self.admission,
                 fleet=self.fleet,
                 meters=self.meters,

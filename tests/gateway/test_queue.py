@@ -171,6 +171,33 @@ async def test_a_budget_that_ran_out_during_the_wait_is_heeded(site):
     assert len(site.upstream.requests) == SLOTS
 
 
+async def test_a_key_revoked_during_the_wait_is_not_served(site):
+    (_, request), *_ = await site.fill()
+    created = (await site.gateway.admin("POST", "/keys", {"team": "a"})).json()
+    waiting = [await site.queue(site.gateway.chat(created["key"])) for _ in range(3)]
+    await site.gateway.admin("DELETE", f"/keys/{created['id']}")
+
+    answer_well(request)
+
+    assert [(await call).status_code for call in waiting] == [401] * 3
+    assert len(site.upstream.requests) == SLOTS
+
+
+async def test_the_queue_outlasts_its_only_engine(site, upstream, clock):
+    held = await site.fill()
+    waiting = [await site.queue(site.gateway.chat(site.keys["a"])) for _ in range(10)]
+    clock.advance(0.1)
+
+    upstream.close()
+    assert [(await call).status_code for call, _ in held] == [502] * SLOTS
+    await until(lambda: site.waiting == len(waiting))
+    upstream.answer = answer_well
+    await upstream.start(upstream.port)
+    await site.pass_time_until(lambda: all(call.done() for call in waiting))
+
+    assert {call.result().status_code for call in waiting} == {200}
+
+
 async def test_heartbeats_fill_every_silence_and_headers_become_a_comment(site, clock):
     (_, ending), *_ = await site.fill()
     reader, _ = await (await site.queue(site.gateway.raw_chat(site.keys["a"], stream=True)))

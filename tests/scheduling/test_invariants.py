@@ -1,5 +1,6 @@
 """The scheduler's invariants, through any order of events and any readings, true or not."""
 
+import sys
 from collections import Counter
 from fractions import Fraction
 
@@ -19,6 +20,7 @@ LAYOUTS = [
     {"m": [0, 1], "n": [1]},
     {"m": [0, 1], "n": [1, 2]},
 ]
+WORST_PRIORITY = 101
 ANY = st.integers(0, 999)
 
 
@@ -74,10 +76,10 @@ class Scheduling(RuleBasedStateMachine):
     def within_share(self):
         return self.seats(claim for claim in self.in_flight if claim.within_share)
 
-    def seats(self, claims):
+    def seats(self, claims, count="seats"):
         seats = Counter()
         for claim in claims:
-            seats.update(dict.fromkeys(claim.stake.chain, claim.seats))
+            seats.update(dict.fromkeys(claim.stake.chain, getattr(claim, count)))
         return seats
 
     def pick(self, among, number):
@@ -138,7 +140,7 @@ class Scheduling(RuleBasedStateMachine):
     @rule(
         number=ANY,
         slots=st.sampled_from([2, 4, 4, 7]),
-        foreign=st.sampled_from([0, 0, 0, 3]),
+        foreign=st.sampled_from([0, 0, 0, 3, -5]),
         kv_usage=st.sampled_from([0.1, 0.99]),
         plugin=st.sampled_from([False, False, False, True]),
         preemptions=st.integers(0, 3),
@@ -146,7 +148,7 @@ class Scheduling(RuleBasedStateMachine):
     )
     def read(self, number, slots, foreign, seconds, **others):
         load = self.pick(self.site.engines, number)
-        there = foreign + sum(claim.sequences for claim in self.in_flight if claim.load is load)
+        there = max(0, foreign + sum(claim.sequences for claim in self.in_flight if claim.load is load))
         gauges = Gauges(min(slots, there), max(0, there - slots), kv_tokens=100, **others)
         self.happen(lambda now: load.observe(gauges, now) or self.scheduler.look(load, now), seconds=seconds)
 
@@ -160,7 +162,8 @@ class Scheduling(RuleBasedStateMachine):
         assert all(claim.load and claim.queued_at is None for claim in self.in_flight)
         assert all(claim.queued_at is not None and not claim.load for claim in self.waiting)
         held, within = self.seats(self.in_flight), self.within_share()
-        lined = self.seats(claim for claim in self.in_flight if claim.lined)
+        lined = held - self.seats(self.in_flight, "running")
+        assert all(min(claim.running, claim.unstarted, claim.spent) >= 0 for claim in self.in_flight)
         for zone in self.site.pool.zones:
             for stake in zone.stakes.values():
                 assert (stake.held, stake.within_share, stake.lined) == (
@@ -171,8 +174,10 @@ class Scheduling(RuleBasedStateMachine):
                 assert stake.queue.count == sum(claim.stake is stake for claim in self.waiting)
         for load in self.site.engines:
             there = [claim for claim in self.in_flight if claim.load is load]
-            assert Counter([*load.line.running, *load.line.waiting]) == Counter(there)
-            assert load.seats == load.line.sequences == sum(claim.seats for claim in there)
+            assert set(load.line.running) == {claim for claim in there if claim.running}
+            assert Counter(load.line.waiting) == Counter(claim for claim in there if claim.unstarted)
+            assert (load.inflight, load.seats) == (len(there), sum(claim.seats for claim in there))
+            assert load.line.sequences == sum(claim.running + claim.unstarted for claim in there)
         assert self.scheduler.memory.used == sum(claim.size for claim in self.waiting)
 
     @invariant()
@@ -181,16 +186,25 @@ class Scheduling(RuleBasedStateMachine):
 
     @invariant()
     def nothing_waits_while_it_may_run(self):
-        for claim in self.waiting:
-            if any(other.seats > 1 for other in self.waiting):  # seats may be gathering
-                claim = claim.stake.queue.first()
-                assert not claim.stake.owns(claim.seats)
-                if self.site.engines[0].upstream.max_inflight:
-                    continue
+        gathering = any(claim.seats > 1 for claim in self.waiting)
+        for claim in {claim.stake.queue.first() for claim in self.waiting} if gathering else self.waiting:
+            zone = claim.stake.zone
             assert not claim.stake.owns(claim.seats)
-            assert not self.lends_all or not any(load.open for load in claim.stake.zone.usable)
+            if not gathering and (self.lends_all or len(self.site.pool.zones) == 1) and zone.lends(claim):
+                assert not any(load.has_room(1, WORST_PRIORITY) for load in zone.usable)
+
+    @invariant()
+    def seats_are_gathered_only_from_borrowers(self):
+        """So that a large request gets its turn however busy the owners stay."""
+        if self.lends_all and all(claim.within_share for claim in self.in_flight):
+            for zone in (
+                {claim.stake.zone for claim in self.waiting} if len(self.site.pool.zones) == 1 else ()
+            ):
+                assert not any(load.has_room(1, WORST_PRIORITY) for load in zone.usable)
 
     def teardown(self):
+        if sys.exception():
+            return
         while self.site and self.in_flight:
             self.end(0, 0)
         if self.site and self.lends_all:

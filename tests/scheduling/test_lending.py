@@ -146,7 +146,7 @@ def naive_rates(site, claims, kept):
     reserved = site.reserved()
     used = Counter()
     for claim in claims:
-        used[claim.stake.account.org] += claim.seats if claim.load and not claim.lined else 0
+        used[claim.stake.account.org] += claim.running if claim.load else 0
     over = {org: max(0, used[org] - seats) for org, seats in reserved.items()}
     idle = {org: max(0, seats - used[org]) for org, seats in reserved.items()}
     idle["A"] -= int(kept * idle["A"] + 0.5)

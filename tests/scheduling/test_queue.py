@@ -126,14 +126,42 @@ def test_a_request_is_within_share_only_if_all_its_seats_fit():
     assert priorities(claims) == [0, 10, 0]
 
 
-def test_seats_are_gathered_for_a_request_larger_than_the_pool():
+def test_seats_are_gathered_for_a_large_request():
     site = Site(max_inflight=4)
     site.ask_many(4, "Z")
-    huge, small = site.ask("Z", 100), site.ask("Z")
+    large, small = site.ask("Z", 4), site.ask("Z")
 
     assert site.departures(3) == []
-    assert site.departures(1) == [huge]
+    assert site.departures(1) == [large]
     assert site.departures(1) == [small]
+
+
+@pytest.mark.parametrize("limit", [{"max_inflight": 16}, {"orgs": {"B": {"lend": Fraction(1, 2)}}}])
+@pytest.mark.parametrize("sequences", [16, 100])
+def test_one_that_could_never_fit_beside_the_owners_does_not_idle_the_pool(limit, sequences):
+    site = Site(capacity=16, **limit)
+    site.ask("B")
+
+    assert priorities([site.ask("A", sequences)]) == [10]
+
+
+def test_a_long_list_takes_no_room_from_those_that_outrank_it():
+    site = Site(capacity=8)
+    site.ask_many(2, "B"), site.ask("Z", 160)
+    site.read(8, waiting=154)
+
+    assert priorities([site.ask("B"), site.ask("Z")]) == [10, None]
+
+
+def test_the_queue_waits_for_an_engine_that_cannot_be_reached():
+    site = Site(max_inflight=4)
+    claims = site.ask_many(10, "A")
+    site.engines[0].health.unreachable(site.now)
+    site.note(site.scheduler.review(site.now))
+
+    assert site.departures(4) == []
+    site.set_health(0, well=True)
+    assert priorities(claims[4:]) == [0, 0, 0, 10, None, None]
 
 
 def test_past_max_queue_only_that_organisation_is_refused():

@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from llmflow.scheduling.scheduler import MAX_MOVES
 from tests.scheduling.site import Site, priorities
 
 
@@ -219,6 +220,119 @@ def test_an_image_that_looks_like_a_huge_prompt_still_gets_its_slot():
     assert site.recalled == [borrowers[-1]]
 
 
+def test_a_padded_body_gets_one_slot_and_no_more():
+    site, _ = full(Site(capacity=32), slots=32)
+    site.ask("B", prompt=27_000)
+
+    site.read(32, waiting=1, after=0.5, kv_usage=0.8, kv_tokens=32_000)
+
+    assert len(site.recalled) == 1
+
+
+def test_a_prompt_that_goes_on_waiting_is_taken_for_longer_than_it_looks():
+    site = Site(capacity=16)
+    site.ask_many(8, "Z", prompt=1000)
+    site.read(8)
+    site.ask("B", prompt=1400)
+
+    closed = []
+    for _ in range(5):
+        site.read(8, waiting=1, after=0.26, kv_usage=0.8, kv_tokens=10_000)
+        closed.append(len(site.recalled))
+
+    assert closed == [0, 0, 0, 0, 1]
+
+
+def test_what_the_others_will_generate_meanwhile_is_freed_too():
+    site = Site(capacity=16)
+    site.ask_many(10, "Z", prompt=100)
+    site.read(10, after=2)
+    site.ask("B", prompt=900)
+
+    site.read(10, waiting=1, after=0.5, kv_usage=1.0, kv_tokens=10_000)
+
+    assert len(site.recalled) == 5  # each holds 1,000 tokens, and together they add 3,600 a second
+
+
+@pytest.mark.parametrize(("requests", "sequences"), [(6, 3), (1, 20), (1, 64)])
+def test_borrowers_of_many_sequences_are_closed_like_any_other(requests, sequences):
+    site = Site(capacity=16)
+    site.ask_many(requests, "Z", sequences=sequences)
+    waiting = requests * sequences - 16
+    site.read(16, waiting), site.read(16, waiting)
+    stake = site.pool.whole.stakes["Z"]
+    assert stake.held - stake.lined == 16
+    owner = site.ask("B")
+
+    site.read(16, waiting + 1)
+    assert owner.lined
+    site.read(16, waiting + 1)
+
+    assert (stake.account.reclaims, owner.lined) == (1, False)
+
+
+def test_the_ended_part_of_a_list_does_not_count_as_running():
+    site = Site()
+    site.ask("Z", 100)
+
+    site.read(4, waiting=96), site.read(4, waiting=40)
+
+    stake = site.pool.whole.stakes["Z"]
+    assert stake.held - stake.lined == 4
+
+
+def test_nobody_is_taken_below_its_reservation():
+    site = Site(capacity=8)
+    owned, borrowed = site.ask_many(2, "B"), site.ask_many(3, "B")
+    for claim in owned:
+        site.end(claim)
+    site.ask_many(5, "A")
+    site.read(6, waiting=2, after=0.1)
+
+    for _ in range(14):
+        site.read(6, waiting=2)
+
+    assert [claim for claim in borrowed if claim.reclaims] == [borrowed[-1]]
+
+
+def test_one_that_was_closed_before_is_closed_last():
+    site, borrowers = full(Site(max_inflight=4))
+    for _ in range(2):
+        owner = site.ask("B")
+        site.read(4, waiting=1, after=0.5)
+        site.end(owner)
+        site.read(3, after=1), site.read(4)
+
+    assert site.recalled == [borrowers[3], borrowers[2]]
+
+
+def test_owners_that_wait_briefly_but_without_a_break_get_a_slot_back():
+    site, _ = full()
+    owner = site.ask("A")
+    began = site.now
+
+    while not site.recalled and site.now < began + 10:
+        site.read(4, waiting=1)
+        owner, leaving = site.ask("A"), owner
+        site.end(leaving)
+
+    assert 2 <= site.now - began <= 2.6
+
+
+def test_an_engine_that_comes_back_with_fewer_slots_can_be_found_full():
+    site = Site()
+    for claim in full(site.without_gauges(), slots=40)[1]:
+        site.end(claim)
+    site.set_health(0, well=False), site.set_health(0, well=True)
+    site.read(0, after=60), site.read(0, after=60)
+    _, borrowers = full(site)
+    site.ask("B")
+
+    site.read(4, waiting=1, after=0.5)
+
+    assert site.recalled == [borrowers[-1]]
+
+
 def test_with_reclaim_all_a_stream_is_cut_but_only_as_a_last_resort():
     site, borrowers = full(Site(reclaim="all"))
     for claim in borrowers[1:]:
@@ -298,3 +412,10 @@ def test_an_owner_that_cannot_be_helped_moves_to_where_it_can():
     site.read(4, waiting=1, after=0.5)
 
     assert (site.recalled, owner.load, owner.priority) == ([owner], site.engines[1], 0)
+
+    site.read(4, waiting=1, engine=1, after=0)
+    owner.moves = MAX_MOVES
+    for claim in claims:
+        claim.started = claim.load is site.engines[1]
+    site.read(4, waiting=1, engine=1, after=0.5)
+    assert site.recalled == [owner], "it has moved often enough"

@@ -120,6 +120,14 @@ class Admission:
     def retry(self, ticket: Ticket, tried: Sequence[Load]) -> None:
         carry_out(self._scheduler.retry(ticket.claim, tried, self._clock.monotonic()))
 
+    def put_back(self, ticket: Ticket) -> bool:
+        """For one that reached no engine. False if it never waited, or has waited long enough."""
+        claim = ticket.claim
+        if not 0 < claim.queued_for < claim.stake.zone.pool.settings.max_wait:
+            return False
+        carry_out(self._scheduler.put_back(claim, self._clock.monotonic()))
+        return True
+
     def review(self) -> None:
         """An engine's health may have changed."""
         carry_out(self._scheduler.review(self._clock.monotonic()))

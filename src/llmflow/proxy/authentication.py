@@ -77,6 +77,18 @@ class Authenticator:
             raise self._failure(token, peer)
         return self._unexpired(found, peer)
 
+    async def recheck(self, authorization: bytes) -> None:
+        """For a request that has waited. It is no failed login, and in an outage the key stands."""
+        secret_hash = hash_secret(bearer_token(authorization))
+        cached, now = self.cache.get(secret_hash), self._now()
+        found: Key | StoreUnavailable | None = None
+        if cached is not None and now - cached[1] < self.cache.ttl:
+            found = cached[0]
+        elif not self.cache.missed(secret_hash, now):
+            found = await self._confirm(secret_hash)
+        if found is None or (isinstance(found, Key) and (found.expires_at or math.inf) <= self._time()):
+            raise Refusal(401, "the key was revoked or expired while the request waited", headers=CHALLENGE)
+
     async def admin(self, authorization: bytes | None, peer: str) -> Caller:
         """Admin tokens are never cached, so a change of roles holds at once. May raise `StoreUnavailable`."""
         self._check_failures(peer)

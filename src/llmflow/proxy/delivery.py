@@ -13,6 +13,7 @@ from llmflow.errors import Refusal
 from llmflow.http.client import ConnectionFailed, TransportError
 from llmflow.proxy.admission import Admission
 from llmflow.proxy.attempt import UNSERVED, Attempt, Withdrawn
+from llmflow.proxy.authentication import Authenticator
 from llmflow.proxy.estimates import Estimates
 from llmflow.proxy.meters import Meters
 from llmflow.proxy.reply import Reply
@@ -31,6 +32,7 @@ class Courier:
     """What every delivery works with."""
 
     settings: Settings
+    authenticator: Authenticator
     admission: Admission
     fleet: Fleet
     meters: Meters
@@ -103,6 +105,10 @@ class Delivery:
         server_error: Attempt | None = None
         while True:
             load = await courier.admission.turn(ticket, self._reply.exchange)
+            if ticket.waiter is not None:  # its key may have been revoked while it waited
+                ticket.waiter = None
+                await courier.authenticator.recheck(self._reply.exchange.headers[b"authorization"])
+                continue
             upstream = courier.fleet.upstreams[load]
             estimates = courier.estimates[ticket.call.model.name, load]
             attempt = self._attempt = Attempt(
@@ -137,7 +143,10 @@ class Delivery:
                 server_error = attempt if server_error is attempt else None
                 break
             if len(tried) > courier.settings.retries or set(tried) >= set(ticket.claim.stake.zone.loads):
-                break
+                if suspects or not courier.admission.put_back(ticket):
+                    break
+                tried, self._deadline = [], 0.0
+                continue
             courier.meters.retries[ticket.call.model.name] += 1
             courier.admission.retry(ticket, tried)
 

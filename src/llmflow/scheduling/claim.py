@@ -56,7 +56,10 @@ class Claim(Struct, eq=False):
     owner: bool = False
     sent_at: float = 0.0
     reclaim_at: float = 0.0  # for an owner that is still in the engine's line by then
-    lined: bool = False  # believed to wait in the engine
+    first_since: float | None = None  # since when it has been seen at the head of the engine's line
+    unstarted: int = 0  # sequences believed to wait in the engine
+    lined: bool = False  # if that is all of them
+    spent: int = 0  # sequences believed to have ended
     running_since: float = 0.0  # believed
     preempted: bool = False  # believed
     may_have_run: bool = False  # even if it is lined now, closing it could lose work
@@ -65,6 +68,10 @@ class Claim(Struct, eq=False):
 
     def obstacle(self) -> Refusal | Hashable | None:
         return None if self.hold is None else self.hold.obstacle()
+
+    @property
+    def running(self) -> int:
+        return self.sequences - self.unstarted - self.spent
 
     @property
     def borrowing(self) -> bool:

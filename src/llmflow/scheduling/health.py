@@ -12,13 +12,13 @@ class Health:
     in a row: one request may be at fault itself. A good probe or a good answer brings it back.
     """
 
-    __slots__ = ("_cooldown", "_probed_well", "_sidelined_until", "_strikes", "failed_last")
+    __slots__ = ("_cooldown", "_down_until", "_probed_well", "_sidelined_until", "_strikes", "failed_last")
 
     def __init__(self, cooldown: float) -> None:
         self.failed_last = False  # whoever was at fault
         self._cooldown = cooldown
         self._probed_well = True
-        self._sidelined_until = -math.inf
+        self._sidelined_until = self._down_until = -math.inf
         self._strikes: set[int] = set()
 
     def available(self, now: float) -> bool:
@@ -27,15 +27,19 @@ class Health:
     def probed(self, *, well: bool) -> None:
         self._probed_well = well
         if well:
-            self._sidelined_until = -math.inf
+            self._sidelined_until = self._down_until = -math.inf
 
     def answered(self) -> None:
-        self._sidelined_until = -math.inf
+        self._sidelined_until = self._down_until = -math.inf
         self._strikes.clear()
         self.failed_last = False
 
+    def down(self, now: float) -> bool:
+        """Whether it is known to take no connections. One that is only unavailable may still serve."""
+        return now < self._down_until
+
     def unreachable(self, now: float) -> None:
-        self._sidelined_until = now + self._cooldown
+        self._sidelined_until = self._down_until = now + self._cooldown
 
     def failed(self, fingerprint: int, now: float) -> None:
         # Strikes outlive a good probe, so an engine that passes probes and fails requests is out at the next.

@@ -20,14 +20,14 @@ class Load:
         self.wariness = Wariness()
         self.max_inflight = upstream.max_inflight or math.inf
         self.part = 0.0  # of its pools' capacity, in seats
+        self.inflight = 0  # requests
         self.seats = 0
         self.borrowers: dict[Claim, None] = {}  # running or lined, the latest sent last
         self._proven_seats = 0
-        self._spent = 0  # sequences that have ended, of requests that have not
 
     @property
-    def inflight(self) -> int:
-        return len(self.line.running) + len(self.line.waiting)
+    def borrowed_seats(self) -> int:
+        return sum(claim.seats for claim in self.borrowers)
 
     @property
     def proven_seats(self) -> float:
@@ -41,11 +41,8 @@ class Load:
 
     @property
     def open(self) -> bool:
-        """Whether it has room for one more sequence."""
-        sequences, wariness = self.line.sequences, self.wariness
-        if wariness.slots and sequences + len(wariness.kept) >= wariness.slots:
-            return False
-        return (sequences < self.room.size or self.seats < self.part) and sequences < self.max_inflight
+        """Whether it has room for one more sequence, at least of the best priority."""
+        return self._open_to(0)
 
     @property
     def overfull(self) -> bool:
@@ -63,16 +60,19 @@ class Load:
     def out_of_slots(self) -> bool:
         return self.room.out_of_slots(past_capacity=self._running_seats() + 1 > self.part)
 
-    def has_room(self, sequences: int) -> bool:
+    def has_room(self, sequences: int, priority: int) -> bool:
         """Learnt room takes a request of any size, whose sequences the engine starts as it can.
 
-        Only under `max_inflight` are seats gathered, and then one that is too large gets the engine alone.
+        Under `max_inflight` seats are gathered, but only from borrowers: owners would never all be gone.
         """
-        held = self.line.sequences
-        return self.open and (held + sequences <= self.max_inflight or not held)
+        if not self._open_to(priority):
+            return False
+        free = self.max_inflight - self.line.sequences
+        return sequences <= free or sequences > free + sum(c.sequences - c.spent for c in self.borrowers)
 
     def add(self, claim: Claim, now: float) -> None:
         self.line.add(claim, now)
+        self.inflight += 1
         self.seats += claim.seats
         if self.wariness.kept and claim.owner:
             self.wariness.use(claim.sequences)
@@ -80,12 +80,9 @@ class Load:
             self.borrowers[claim] = None
 
     def remove(self, claim: Claim, now: float) -> None:
-        if self._spent:  # room had been made for those already
-            spent = min(self._spent, claim.sequences - 1)
-            self._spent -= spent
-            self.shrink(spent)
+        self.room.ended += claim.running if claim.ending else 0
         self.line.remove(claim, now)
-        self.room.ended += claim.ending
+        self.inflight -= 1
         self.seats -= claim.seats
         if self.wariness.slots and claim.owner and claim.ending and not claim.stake.queue.count:
             self.wariness.keep(claim.sequences, now)
@@ -100,23 +97,33 @@ class Load:
 
     def observe(self, gauges: Gauges | None, now: float) -> None:
         """A reading of its gauges. One that has none has unlimited room, and nothing is known of its line."""
-        line, ended = self.line, self.room.ended
+        line = self.line
         if gauges is None:
-            self.room, self._proven_seats, self._spent = Room(), 0, 0
+            self.room, self._proven_seats = Room(), 0
             self.room.size, self.room.read_at = math.inf, now
             line.forget(now)
             return
+        line.correct(gauges, self.room.ended, max(self.room.peak, gauges.running), now)
         self.room.learn(gauges, line.sequences, now)
-        line.correct(gauges, ended, self.room.peak, now)
         if gauges.waiting:
             self._proven_seats = self._running_seats()
         elif gauges.running >= line.sequences:
-            self._proven_seats = max(self._proven_seats, self.seats)
-        unseen = line.sequences - gauges.running - gauges.waiting
-        self._spent = max(0, min(unseen, line.sequences - self.inflight))
+            self._proven_seats = max(self._proven_seats, self._running_seats())
+
+    def _open_to(self, priority: int) -> bool:
+        """The rest of a long list takes no room from those that the engine will put ahead of it."""
+        sequences, wariness = self.line.sequences, self.wariness
+        for claim in reversed(self.line.waiting) if self.line.lined > len(self.line.waiting) else ():
+            if claim.priority <= priority:
+                break
+            if claim.unstarted > 1:
+                sequences -= claim.unstarted
+        if wariness.slots and sequences + len(wariness.kept) >= wariness.slots:
+            return False
+        return (sequences < self.room.size or self.seats < self.part) and sequences < self.max_inflight
 
     def _running_seats(self) -> int:
-        return self.seats - sum(claim.seats for claim in self.line.waiting)
+        return sum(claim.running * claim.seats // claim.sequences for claim in self.line.running)
 
 
 def loads_by_model(settings: Settings) -> dict[str, list[Load]]:

@@ -79,6 +79,7 @@ class Pool:
         usable: set[Load] = set()
         for zone in self.zone_of.values():
             zone.usable = [load for load in zone.loads if load.health.available(now)] or zone.loads
+            zone.down = all(load.health.down(now) for load in zone.loads)
             usable.update(zone.usable)
         owners: list[str] = []
         for zone in self.zones:  # the whole pool comes first
@@ -97,7 +98,7 @@ class Pool:
         self.fair_share.decay_to(now)
         held: defaultdict[Account, list[Claim]] = defaultdict(list)
         for load in self.whole.loads:
-            for claim in (*load.line.running, *load.line.waiting):
+            for claim in {*load.line.running, *load.line.waiting}:
                 held[claim.stake.account].append(claim)
         return [
             Standing(

@@ -13,6 +13,7 @@ from llmflow.scheduling.zone import Stake
 SHORT_FOR = 4  # times `reclaim_after`
 # The others go on filling the cache while the owners' prompts are computed, and would take what was freed.
 GROWTH_SECONDS = 1.0
+FULL_CACHE = 0.9
 
 
 class Plan(NamedTuple):
@@ -35,8 +36,16 @@ def yielding(load: Load, owner: Claim) -> Iterator[Claim]:
             yield claim
 
 
-def note_shortages(load: Load, now: float) -> None:
-    for claim in load.line.waiting:
+def work_done(claim: Claim, now: float) -> float:
+    """In seconds of one sequence."""
+    return (now - claim.running_since) * claim.running
+
+
+def note_waits(load: Load, now: float) -> None:
+    waiting = load.line.waiting
+    if waiting and waiting[0].first_since is None:
+        waiting[0].first_since = now
+    for claim in waiting:
         if claim.owner and claim.stake.short_since is None:
             claim.stake.short_since = now
 
@@ -46,41 +55,54 @@ def plan(load: Load, now: float) -> Plan:
 
     An engine that is short of neither slots nor KV cache is busy with prompts, and a close would not help.
     """
-    found, gauges = Plan([], [], []), load.room.gauges
+    found, gauges, waiting = Plan([], [], []), load.room.gauges, load.line.waiting
     if gauges is None or not gauges.waiting or gauges.plugin:
         return found
-    due = [claim for claim in load.line.waiting if _is_due(claim, now)]
+    due = {claim: None for claim in waiting if _is_due(claim, now)}
     if not due:
         return found
-    slots = 0 if load.out_of_slots else load.line.sequences  # free ones; the latter is as good as unlimited
+    out_of_slots = load.out_of_slots
+    slots = 0 if out_of_slots else load.line.sequences  # free ones; the latter is as good as unlimited
     tokens = (1 - gauges.kv_usage) * gauges.kv_tokens
+    needs = {claim: _cache_needed(claim, gauges, now, out_of_slots=out_of_slots) for claim in waiting}
     picker = _Picker(load, now)
-    if tokens < sum(_cache_needed(claim, gauges) for claim in due):
+    if tokens < sum(needs[claim] for claim in due):
         tokens -= picker.growth * GROWTH_SECONDS
-    for claim in load.line.waiting[: load.line.waiting.index(due[-1]) + 1]:
-        slots -= claim.sequences
-        tokens -= _cache_needed(claim, gauges)
-        if claim not in due or (slots >= 0 and tokens >= 0):
-            continue
-        victims = picker.covering(claim, -slots, -tokens)
-        if victims is None:
-            found.stranded.extend(due[due.index(claim) :])  # it blocks those behind it
+    for claim in waiting:
+        if not due:
             break
-        found.victims.extend(victims)
-        found.helped.append(claim)
-        slots += sum(victim.sequences for victim in victims)
-        tokens += sum(map(picker.footprint, victims))
+        slots -= claim.unstarted
+        tokens -= needs[claim]
+        if claim in due and (slots < 0 or tokens < 0):
+            victims = picker.covering(claim, -slots, -tokens)
+            if victims is None:
+                found.stranded.extend(due)  # it blocks those behind it
+                break
+            found.victims.extend(victims)
+            found.helped.append(claim)
+            slots += sum(victim.running for victim in victims)
+            tokens += sum(map(picker.footprint, victims))
+        due.pop(claim, None)
     return found
 
 
-def _cache_needed(claim: Claim, gauges: Gauges) -> int:
-    """An estimate past the whole cache is of media or of a long list, and says nothing."""
-    return claim.prompt_tokens if claim.prompt_tokens < gauges.kv_tokens else 0
+def _cache_needed(claim: Claim, gauges: Gauges, now: float, *, out_of_slots: bool) -> float:
+    """Only the body's size tells, and it can be far off either way. So the wait itself is evidence."""
+    patience = 2 * claim.stake.zone.pool.settings.reclaim_after
+    if out_of_slots and gauges.kv_usage < FULL_CACHE and now < claim.sent_at + patience:
+        return 0  # a slot may be all that it lacks
+    estimate = claim.prompt_tokens * claim.unstarted / claim.sequences
+    if estimate >= gauges.kv_tokens:  # which cannot be
+        return 0
+    doublings = 0 if claim.first_since is None else min(2, (now - claim.first_since) // patience)
+    return min(estimate * 2.0**doublings, (estimate + gauges.kv_tokens) / 2)  # no token is under a byte
 
 
 def _is_due(owner: Claim, now: float) -> bool:
     stake = owner.stake
-    if not owner.owner or owner.started or owner.ending or stake.held - stake.lined >= stake.reserved:
+    if not owner.owner or owner.ending or (owner.started and owner.preempted):
+        return False
+    if stake.held - stake.lined >= stake.reserved:
         return False
     since = stake.short_since
     patience = SHORT_FOR * stake.zone.pool.settings.reclaim_after
@@ -91,15 +113,16 @@ class _Picker:
     def __init__(self, load: Load, now: float) -> None:
         self._load = load
         self._now = now
-        self._taken: set[Claim] = set()
+        self._candidates: dict[Stake, dict[Claim, None]] = {}  # for each owner's stake, the cheapest first
         self._seats_taken: Counter[Stake] = Counter()
+        self._taken: set[Claim] = set()
         # The cache in use is the prompts, and output that grew at one rate for all.
         gauges = load.room.gauges
         used = gauges.kv_usage * gauges.kv_tokens if gauges else 0
-        prompts = sum(claim.prompt_tokens for claim in load.line.running)
-        ages = sum(map(self._age, load.line.running))
+        prompts = sum(map(_running_prompts, load.line.running))
+        work = sum(work_done(claim, now) for claim in load.line.running)
         self._per_prompt_token = min(1.0, used / prompts) if prompts else 0.0
-        self._per_second = max(0.0, used - prompts) / ages if ages else 0.0
+        self._per_second = max(0.0, used - prompts) / work if work else 0.0
 
     @property
     def growth(self) -> float:
@@ -108,33 +131,40 @@ class _Picker:
 
     def footprint(self, claim: Claim) -> float:
         """The tokens of KV cache that closing it is expected to free."""
-        return claim.prompt_tokens * self._per_prompt_token + self._age(claim) * self._per_second
+        return (
+            _running_prompts(claim) * self._per_prompt_token + work_done(claim, self._now) * self._per_second
+        )
 
     def covering(self, owner: Claim, slots: int, tokens: float) -> list[Claim] | None:
         """The victims that lose least and free this much, or None, taking nothing, if they all would not."""
+        if owner.stake not in self._candidates:
+            self._candidates[owner.stake] = dict.fromkeys(sorted(yielding(self._load, owner), key=self._loss))
+        candidates = self._candidates[owner.stake]
         chosen: list[Claim] = []
         seats_taken = self._seats_taken.copy()
-        for claim in sorted(yielding(self._load, owner), key=_least_loss):
+        for claim in candidates:
             stake = claim.stake
             if claim in self._taken or stake.held - stake.lined - seats_taken[stake] <= stake.reserved:
                 continue
             chosen.append(claim)
-            seats_taken[stake] += claim.seats
-            slots -= claim.sequences
+            seats_taken[stake] += claim.running * claim.seats // claim.sequences
+            slots -= claim.running
             tokens -= self.footprint(claim)
             if slots <= 0 and tokens <= 0:
                 break
         # One slot starts an owner of many sequences, but its whole prompt must fit.
-        if not chosen or tokens > 0 or slots >= owner.sequences:
+        if not chosen or tokens > 0 or slots >= owner.unstarted:
             return None
+        for claim in chosen:
+            del candidates[claim]
         self._taken.update(chosen)
         self._seats_taken = seats_taken
         return chosen
 
-    def _age(self, claim: Claim) -> float:
-        return (self._now - claim.running_since) * claim.sequences
+    def _loss(self, claim: Claim) -> tuple[bool, int, float]:
+        """A stream is cut only as a last resort, and nobody is closed again while another can be."""
+        return claim.started, claim.reclaims, work_done(claim, self._now)
 
 
-def _least_loss(claim: Claim) -> tuple[bool, int, float]:
-    """A stream is cut only as a last resort, and nobody is closed again while another can be."""
-    return claim.started, claim.reclaims, -claim.running_since
+def _running_prompts(claim: Claim) -> float:
+    return claim.prompt_tokens * claim.running / claim.sequences

@@ -44,7 +44,7 @@ def _busyness(load: Load) -> tuple[bool, int, int]:
 
 
 def _owners_lined(load: Load) -> int:
-    return sum(claim.sequences for claim in load.line.waiting if claim.owner)
+    return sum(claim.unstarted for claim in load.line.waiting if claim.owner)
 
 
 def _wait_for_a_slot(load: Load) -> tuple[int, float]:

@@ -42,8 +42,8 @@ class Scheduler:
         }
         self.memory = WaitingMemory(settings.limits.max_waiting_bytes)
         self._zones = {model: zone for pool in self.pools.values() for model, zone in pool.zone_of.items()}
-        self._available = {load: True for of_model in loads.values() for load in of_model}
-        self.engines = list(self._available)
+        self._fitness = {load: (True, False) for of_model in loads.values() for load in of_model}
+        self.engines = list(self._fitness)
         self._backlogged: dict[Zone, None] = {}
         self._parking = Parking()
         self._turns = itertools.count(1)
@@ -99,7 +99,7 @@ class Scheduler:
             self.lending.waited(claim, now, started=True)
         claim.started = True
         if claim.lined and claim.load is not None:
-            claim.load.line.admit(claim, now)
+            claim.load.line.admit(claim, 1, now)
             self.lending.update(now)
 
     def retry(self, claim: Claim, tried: Sequence[Load], now: float) -> list[Order]:
@@ -108,6 +108,13 @@ class Scheduler:
         self._review(now)
         sent = self._send(claim, routing.untried(claim.stake.zone.loads, tried, now), now)
         return [sent, *self._dispatch(now)]
+
+    def put_back(self, claim: Claim, now: float) -> list[Order]:
+        """It had waited, and then no engine could be reached. It waits again, for one to come back."""
+        self._release(claim, now)
+        self._review(now)
+        self._enqueue(claim, now)
+        return self._dispatch(now)
 
     def leave(self, claim: Claim, now: float, cost: int = 0, tokens: int = 0) -> list[Order]:
         """It has ended, wherever it was. Its charge counts in who goes next.
@@ -247,7 +254,7 @@ class Scheduler:
 
     def _next_owner(self) -> Claim | None:
         for zone in self._backlogged:
-            for stake in zone.backlogged:
+            for stake in () if zone.down else zone.backlogged:
                 if stake.held < stake.reserved and stake.owns((claim := stake.queue.first()).seats):
                     return claim
         return None
@@ -256,7 +263,7 @@ class Scheduler:
         claims = [
             zone.next_stake().queue.first()
             for zone in self._backlogged
-            if any(load.open and load not in gathering for load in zone.usable)
+            if not zone.down and any(load.open and load not in gathering for load in zone.usable)
         ]
         return claims[0] if len(claims) == 1 else min(claims, key=_across_zones, default=None)
 
@@ -271,12 +278,12 @@ class Scheduler:
             waits = not claim.owner and (claim.queued_for > 0 or not load.line.vacant)
             claim.priority = within_share_priority(batch=claim.batch, waits=waits)
         else:
-            rank = stake.zone.pool.fair_share.rank(stake.account)
-            claim.priority = borrowing_priority(batch=claim.batch, rank=rank)
+            claim.priority = _priority(claim)
             if claim.reclaims:
                 stake.reclaimed[claim] = None
         claim.turn = claim.team.turns[claim.key] = next(self._turns)
         claim.sent_at, claim.reclaim_at = now, now + stake.zone.pool.settings.reclaim_after
+        claim.first_since = None
         claim.preempted = claim.may_have_run = claim.ending = False
         if claim.hold is not None:
             claim.hold.take()
@@ -321,19 +328,19 @@ class Scheduler:
         return orders
 
     def _reclaim(self, load: Load, now: float) -> list[Order]:
-        reclaim.note_shortages(load, now)
+        reclaim.note_waits(load, now)
         plan = reclaim.plan(load, now)
         if plan.victims and load.out_of_slots:
             load.wariness.reclaimed(load.room.peak, now)
         elif plan.victims:  # their cache goes to fewer, longer prompts
-            load.shrink(sum(v.sequences for v in plan.victims) - sum(o.sequences for o in plan.helped))
+            load.shrink(sum(v.running for v in plan.victims) - sum(o.unstarted for o in plan.helped))
         orders = []
         for owner in plan.helped:
             owner.reclaim_at = now + owner.stake.zone.pool.settings.reclaim_after
         for victim in plan.victims:
             account = victim.stake.account
             account.reclaims += 1
-            account.lost_seat_seconds += (now - victim.running_since) * victim.seats
+            account.lost_seat_seconds += reclaim.work_done(victim, now) * victim.seats / victim.sequences
             self._release(victim, now)
             if victim.started:
                 reason = "the stream was cut, because its borrowed seat was taken back: send it again"
@@ -343,7 +350,7 @@ class Scheduler:
                 self._enqueue(victim, now)
                 orders.append(Order(Action.RECALL, victim))
         for owner in plan.stranded:
-            if owner.lined and owner.moves < MAX_MOVES and owner.stake.owns(0):
+            if owner.lined and not owner.started and owner.moves < MAX_MOVES and owner.stake.owns(0):
                 others = [other for other in owner.stake.zone.usable if other is not load]
                 if better := [other for other in others if routing.gives_way(other, owner)]:
                     owner.moves += 1
@@ -360,9 +367,10 @@ class Scheduler:
         return orders
 
     def _review(self, now: float) -> bool:
-        changed = [load for load, was in self._available.items() if load.health.available(now) != was]
+        fitness = {load: (load.health.available(now), load.health.down(now)) for load in self.engines}
+        changed = [load for load in self.engines if fitness[load] != self._fitness[load]]
+        self._fitness = fitness
         for load in changed:
-            self._available[load] = not self._available[load]
             load.room.peak = 0  # it may come back with fewer slots
         if changed:
             for pool in self.pools.values():
@@ -374,7 +382,20 @@ def _with_room(claim: Claim, gathering: Collection[Load] = ()) -> list[Load]:
     zone = claim.stake.zone
     if zone.sparing and not zone.lends(claim):
         return []
-    return [load for load in zone.usable if load.has_room(claim.sequences) and load not in gathering]
+    # Its priority matters only beside the rest of a list, and a rank is dear to work out.
+    lists = any(load.line.lined > len(load.line.waiting) for load in zone.usable)
+    priority = _priority(claim) if lists else 0
+    return [
+        load for load in zone.usable if load.has_room(claim.sequences, priority) and load not in gathering
+    ]
+
+
+def _priority(claim: Claim) -> int:
+    """Of one that is no owner's, and has to wait."""
+    stake = claim.stake
+    if stake.fits_within_share(claim.seats):
+        return within_share_priority(batch=claim.batch, waits=True)
+    return borrowing_priority(batch=claim.batch, rank=stake.zone.pool.fair_share.rank(stake.account))
 
 
 def _across_zones(claim: Claim) -> tuple[int, int, bool, float]:
@@ -385,5 +406,5 @@ def _across_zones(claim: Claim) -> tuple[int, int, bool, float]:
 
 
 def _is_stuck(claim: Claim, now: float) -> bool:
-    untouched = not (claim.started or claim.may_have_run or claim.ending)
+    untouched = claim.lined and not (claim.started or claim.may_have_run or claim.ending)
     return untouched and not claim.within_share and now - claim.sent_at >= PROMOTE_AFTER

@@ -48,7 +48,7 @@ class Stake:
         self.reserved = 0
         self.held = 0
         self.within_share = 0  # of those held
-        self.lined = 0  # of those held, believed to wait in an engine
+        self.lined = 0  # of those held, believed not to run: waiting in an engine, or ended before the rest
         self.ends = 0  # of the zone's latest, while there was a queue
         self.short_since: float | None = None  # since when it has always had some lined
         self.queue = Queue(weights)
@@ -85,6 +85,7 @@ class Zone:
         self.pool = pool
         self.loads = loads
         self.usable = loads  # the available ones; or all, since a sidelined engine is better than none
+        self.down = False  # no engine can be reached, so its queue is not spent on them
         self.outer: list[Zone] = []  # those that hold all of its engines
         self.stakes: dict[str, Stake] = {}
         self.backlogged: dict[Stake, None] = {}
@@ -98,7 +99,7 @@ class Zone:
         return self.stakes[account.org]
 
     def lends(self, claim: Claim) -> bool:
-        """Whether the claim leaves free the seats that other organisations keep back."""
+        """Whether the claim leaves free the seats that other organisations keep back, if it ever could."""
         kept = sum(
             int(fraction * (stake.reserved - stake.held) + 0.5)
             for stake, fraction in self.sparing.items()
@@ -108,7 +109,8 @@ class Zone:
             return True
         lendable = int(sum(load.proven_seats for load in self.usable) + 1e-9) - kept
         free = lendable - sum(load.seats for load in self.usable)
-        return lendable > 0 and free >= min(claim.seats, lendable)
+        gatherable = free + sum(load.borrowed_seats for load in self.usable)
+        return free >= (claim.seats if claim.seats <= gatherable else 1)
 
     def note_end(self, stake: Stake) -> None:
         if len(self._ends) == RECENT_ENDS:

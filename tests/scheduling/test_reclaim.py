@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from llmflow.scheduling.scheduler import MAX_MOVES
+from llmflow.scheduling.relief import MAX_MOVES
 from tests.scheduling.site import Site, priorities
 
 

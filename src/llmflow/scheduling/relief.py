@@ -1,0 +1,96 @@
+"""Calls requests back from an engine, for the sake of those that wait in its line."""
+
+from collections.abc import Sequence
+
+from llmflow.errors import Refusal
+from llmflow.scheduling import reclaim, routing
+from llmflow.scheduling.claim import Action, Claim, Order
+from llmflow.scheduling.load import Load
+from llmflow.scheduling.seats import Seats
+from llmflow.scheduling.waiting import Waiting
+from llmflow.scheduling.zone import Stake
+
+PROMOTE_AFTER = 1.0  # a borrower lined this long is surely not running, so resending it loses nothing
+MAX_MOVES = 2  # of an owner, between engines
+
+
+class Relief:
+    def __init__(self, seats: Seats, waiting: Waiting) -> None:
+        self._seats = seats
+        self._waiting = waiting
+
+    def relieve(self, load: Load, now: float) -> list[Order]:
+        orders = []
+        for stake in dict.fromkeys(claim.stake for claim in load.line.waiting):
+            orders += self.pass_on_seats(stake, now)
+        return orders + self._reclaim(load, now) + self._trim(load, now)
+
+    def pass_on_seats(self, stake: Stake, now: float) -> list[Order]:
+        """Free within-share seats go to borrowers that were once closed, then to those stuck in a line."""
+        for claim in list(stake.reclaimed):
+            if claim.load is not None and not claim.lined and stake.fits_within_share(claim.seats):
+                stake.hold(claim, -claim.seats)
+                claim.within_share = True  # it runs on at its old priority, but is safe from reclaim
+                stake.hold(claim, claim.seats)
+                del stake.reclaimed[claim], claim.load.borrowers[claim]
+        if not stake.lined or not stake.fits_within_share(1):
+            return []
+        orders = []
+        for load in stake.zone.loads:
+            for claim in [
+                claim for claim in load.line.waiting if claim.stake is stake and _is_stuck(claim, now)
+            ]:
+                if claim.lined and stake.fits_within_share(claim.seats):
+                    orders += self._resend(
+                        claim, [load] if load in stake.zone.usable else stake.zone.usable, now
+                    )
+        return orders
+
+    def _reclaim(self, load: Load, now: float) -> list[Order]:
+        reclaim.note_waits(load, now)
+        plan = reclaim.plan(load, now)
+        if plan.victims and load.out_of_slots:
+            load.wariness.reclaimed(load.room.peak, now)
+        elif plan.victims:  # their cache goes to fewer, longer prompts
+            load.shrink(sum(v.running for v in plan.victims) - sum(o.unstarted for o in plan.helped))
+        orders = []
+        for owner in plan.helped:
+            owner.reclaim_at = now + owner.stake.zone.pool.settings.reclaim_after
+        for victim in plan.victims:
+            account = victim.stake.account
+            account.reclaims += 1
+            account.lost_seat_seconds += reclaim.work_done(victim, now) * victim.seats / victim.sequences
+            self._seats.release(victim, now)
+            if victim.started:
+                reason = "the stream was cut, because its borrowed seat was taken back: send it again"
+                orders.append(Order(Action.REFUSE, victim, Refusal(503, reason, retry_after=1)))
+            else:
+                victim.reclaims += 1
+                self._waiting.add(victim, now)
+                orders.append(Order(Action.RECALL, victim))
+        for owner in plan.stranded:
+            if owner.lined and not owner.started and owner.moves < MAX_MOVES and owner.stake.owns(0):
+                others = [other for other in owner.stake.zone.usable if other is not load]
+                if better := [other for other in others if routing.gives_way(other, owner)]:
+                    owner.moves += 1
+                    orders += self._resend(owner, better, now)
+        return orders
+
+    def _trim(self, load: Load, now: float) -> list[Order]:
+        """Room is found by overshooting it. What that left in the line comes back, to be put in order."""
+        orders = []
+        while load.overfull and _is_stuck(claim := load.line.waiting[-1], now):
+            self._seats.release(claim, now)
+            self._waiting.add(claim, now)
+            orders.append(Order(Action.RECALL, claim))
+        return orders
+
+    def _resend(self, claim: Claim, loads: Sequence[Load], now: float) -> list[Order]:
+        """vLLM cannot change a waiting request's priority, nor hand it to another engine."""
+        self._seats.release(claim, now)
+        return [Order(Action.RECALL, claim), self._seats.take(claim, loads, now)]
+
+
+def _is_stuck(claim: Claim, now: float) -> bool:
+    untouched = claim.lined and not (claim.started or claim.may_have_run or claim.ending)
+    return untouched and not claim.within_share and now - claim.sent_at >= PROMOTE_AFTER

@@ -1,0 +1,56 @@
+"""Takes a departing request's seats, with its engine and its priority, and releases them."""
+
+import itertools
+from collections.abc import Sequence
+
+from llmflow.scheduling import routing
+from llmflow.scheduling.claim import Action, Claim, Order
+from llmflow.scheduling.fair_tree import borrowing_priority, within_share_priority
+from llmflow.scheduling.lending import Lending
+from llmflow.scheduling.load import Load
+
+
+class Seats:
+    def __init__(self, lending: Lending) -> None:
+        self._lending = lending
+        self._turns = itertools.count(1)
+
+    def take(self, claim: Claim, loads: Sequence[Load], now: float) -> Order:
+        stake, seats = claim.stake, claim.seats
+        claim.within_share = within_share = stake.fits_within_share(seats)
+        claim.owner = within_share and stake.held + seats <= stake.reserved
+        claim.load = load = routing.soonest(loads, claim) if claim.owner else routing.least_loaded(loads)
+        if within_share:
+            waits = not claim.owner and (claim.queued_for > 0 or not load.line.vacant)
+            claim.priority = within_share_priority(batch=claim.batch, waits=waits)
+        else:
+            claim.priority = waiting_priority(claim)
+            if claim.reclaims:
+                stake.reclaimed[claim] = None
+        claim.turn = claim.team.turns[claim.key] = next(self._turns)
+        claim.sent_at, claim.reclaim_at = now, now + stake.zone.pool.settings.reclaim_after
+        claim.first_since = None
+        claim.preempted = claim.may_have_run = claim.ending = False
+        if claim.hold is not None:
+            claim.hold.take()
+        stake.hold(claim, seats)
+        load.add(claim, now)
+        self._lending.update(now, stake.meter)
+        return Order(Action.SEND, claim)
+
+    def release(self, claim: Claim, now: float) -> None:
+        load, claim.load = claim.load, None
+        assert load is not None
+        load.remove(claim, now)
+        claim.stake.hold(claim, -claim.seats)
+        self._lending.update(now, claim.stake.meter)
+        if claim.reclaims:
+            claim.stake.reclaimed.pop(claim, None)
+
+
+def waiting_priority(claim: Claim) -> int:
+    """Of one that is no owner's, and has to wait."""
+    stake = claim.stake
+    if stake.fits_within_share(claim.seats):
+        return within_share_priority(batch=claim.batch, waits=True)
+    return borrowing_priority(batch=claim.batch, rank=stake.zone.pool.fair_share.rank(stake.account))

@@ -53,6 +53,13 @@ def execute(dsn, statement, parameters=None):
         return cursor.fetchall() if cursor.description else None
 
 
+def _holds_memory(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] not in "ZX"
+    except OSError:
+        return False
+
+
 class PostgresServer:
     def __init__(self, kept=None, **settings):
         """`kept` is a data folder that outlives the server, with a database of that name."""
@@ -127,6 +134,15 @@ class PostgresServer:
             self.thaw()
             self._process.send_signal(how)
             self._process.wait(60)
+
+    def kill(self):
+        """SIGKILL for all its processes at one instant."""
+        self.freeze()
+        self._signal_frozen(signal.SIGKILL)
+        self._process.wait(60)
+        while any(map(_holds_memory, self._frozen)):  # a new server would refuse to start
+            time.sleep(0.01)
+        self._frozen = []
 
     def freeze(self):
         """Its sockets stay open and nothing answers, as across a broken network."""

@@ -1,0 +1,207 @@
+"""The faults. Each is a context that begins once there is proof that it has struck, and mends it at its end."""
+
+import itertools
+import os
+import resource
+import signal
+import sqlite3
+import threading
+import time
+from contextlib import contextmanager
+
+from tests.faults.client import ask, chat
+from tests.faults.engine import BULKY
+from tests.faults.processes import Stuck, freeze, kill, thaw, wait_until
+from tests.faults.site import call
+
+FAULTS = {}
+ENDLESS = 4000  # tokens, which take longer than a run's patience
+
+
+def fault(function):
+    FAULTS[function.__name__] = contextmanager(function)
+
+
+@fault
+def gateway_killed(site):
+    if (status := site.end_gateway(kill)) != -signal.SIGKILL:
+        raise Stuck(f"the gateway was not killed: its status is {status}")
+    site.last_kill = time.time()
+    yield
+    site.start_gateway()
+
+
+@fault
+def gateway_stopped(site):
+    stops = site.log().count('"msg": "stopped"')
+    site.end_gateway(lambda process: process.terminate())
+    wait_until("the gateway logs its stop", lambda: site.log().count('"msg": "stopped"') > stops)
+    yield
+    site.start_gateway()
+
+
+@fault
+def database_killed(site):
+    yield from _outage(site, site.postgres.kill, site.postgres.start)
+
+
+@fault
+def database_restarted(site):
+    yield from _outage(site, site.postgres.stop, site.postgres.start)
+
+
+@fault
+def database_frozen(site):
+    yield from _outage(site, site.postgres.freeze, site.postgres.thaw)
+
+
+@fault
+def database_locked(site):
+    """By a process of its own: a fork would inherit this one's idea of SQLite's locks."""
+    locked, holders = site.folder / "locked", []
+
+    def hold():
+        connection = sqlite3.connect(site.folder / "gateway.db", timeout=60, isolation_level=None)
+        connection.execute("BEGIN IMMEDIATE")
+        locked.touch()
+        signal.pause()
+
+    def lock():
+        holders.append(site.fork(hold))
+        wait_until("the database is locked", locked.exists)
+
+    yield from _outage(site, lock, lambda: kill(holders[0]))
+
+
+def _outage(site, begin, end):
+    for key in site.keys.values():  # known keys go on working
+        call(site.port, "/v1/models", key=key)
+    begin()
+    try:
+        if not site.plan.fail_closed:
+            site.until_more_complete()
+        elif site.chance.random() < 0.5:
+            wait_until("the gateway fails closed", lambda: not call(site.port, "/healthz"))
+        site.until("records wait for the store", lambda now: now["accounting_queue_length"])
+        yield
+    finally:
+        end()
+
+
+@fault
+def commit_cut(site):
+    complaints = site.log().count("the connection to the server was lost")
+    site.cut_trigger.touch()
+    wait_until("a commit is cut", lambda: not site.cut_trigger.exists())
+    wait_until(
+        "the gateway misses its commit",
+        lambda: site.log().count("the connection to the server was lost") > complaints,
+    )
+    yield
+
+
+@fault
+def disk_full(site):
+    """No file of the gateway's can grow, SQLite's included. At 300 bytes, new files end in half a record."""
+    failures = site.log().count("the journal is failing")
+    before = resource.prlimit(site.gateway.pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(site.gateway.pid, resource.RLIMIT_FSIZE, (site.chance.choice([0, 300]), before[1]))
+    wait_until("the journal fails", lambda: site.log().count("the journal is failing") > failures)
+    time.sleep(site.chance.uniform(0, 0.7))
+    yield
+    resource.prlimit(site.gateway.pid, resource.RLIMIT_FSIZE, before)
+    site.until(
+        "the journal has caught up",
+        lambda now: (
+            not now["accounting_spool_failing"]
+            and now["accounting_spooled"] == now["accounting_queue_length"]
+        ),
+    )
+
+
+@fault
+def engine_killed(site):
+    with _engine_frozen_at_work(site) as port:
+        kill(site.engines[port])
+        _until_given_up(site, port)
+        yield
+        site.start_engine(port)
+
+
+@fault
+def engine_frozen(site):
+    with _engine_frozen_at_work(site) as port:
+        _until_given_up(site, port)
+        yield
+        thaw(site.engines[port])
+
+
+@contextmanager
+def _engine_frozen_at_work(site):
+    ports = itertools.cycle(site.chance.sample(list(site.engines), 2))
+
+    def catch():
+        since, process = time.time(), site.engines[port := next(ports)]
+        for _ in range(2):  # after which it has read all that was sent before `since`
+            call(port, "/health")
+        freeze(process)
+        begun, ended = (site.work.entries(event=event, pid=process.pid) for event in ("worked", "ended"))
+        if {entry["attempt"] for entry in begun} - {entry["attempt"] for entry in ended}:
+            return port, since
+        return thaw(process)
+
+    port, since = wait_until("an engine is caught at work", catch)
+    yield port
+    site.engines_down.append((port, since, time.time()))
+
+
+def _until_given_up(site, port):
+    what = "the gateway gives up the engine and its requests"
+    site.until(what, lambda now: not now["upstream_healthy"] and not now["upstream_inflight"], port)
+
+
+@fault
+def clients_vanish(site):
+    """Their process is killed while engines work for a stream and for a whole answer."""
+
+    def keep_asking(prefix, stream):
+        for number in itertools.count():
+            ask(site, "owner", name := f"{prefix}{number}", chat(name, ENDLESS, stream=stream))
+            time.sleep(0.1)
+
+    def clients():
+        threading.Thread(target=keep_asking, args=("q_gone_s", True)).start()
+        keep_asking("q_gone_w", False)
+
+    def served():
+        names = {entry["name"][:8] for entry in site.work.entries(event="worked")}
+        return {"q_gone_s", "q_gone_w"} <= names
+
+    process = site.fork(clients)
+    wait_until("engines work for the clients", served)
+    os.kill(process.pid, signal.SIGKILL)
+    yield
+
+
+@fault
+def client_stalls(site):
+    """It keeps its connection and reads nothing, until the gateway has freed the engine."""
+    names = (f"q_stalls_{number}" for number in itertools.count())
+
+    def stalled():
+        name = next(names)
+
+        def stall(_):
+            def freed():
+                return len(site.work.entries(name=name, event="ended")) == len(
+                    site.work.entries(name=name, event="received")
+                )
+
+            wait_until("the engine is freed of a client that does not read", freed)
+            return False
+
+        request = chat(name, ENDLESS, stream=True, words=BULKY)
+        return ask(site, "owner", name, request, on_token=stall)["ending"] == "left"
+
+    wait_until("a stream begins", stalled)
+    yield

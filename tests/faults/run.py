@@ -1,0 +1,96 @@
+"""One run: load, faults, rest, and the evidence for the judge."""
+
+import itertools
+import json
+import time
+from contextlib import ExitStack, suppress
+
+from tests.faults.client import ask, chat
+from tests.faults.crowd import serve_crowd
+from tests.faults.faults import FAULTS
+from tests.faults.processes import Stuck, finish, wait_until
+from tests.faults.site import PRICES, RESERVED, Site, call
+
+# All are 0 in a gateway at rest.
+GAUGES = (
+    "inflight",
+    "inflight_borrowing",
+    "inflight_tokens",
+    "upstream_inflight",
+    "queue_depth",
+    "queue_bytes",
+    "accounting_queue_length",
+)
+
+
+def run(plan, folder, postgres, journal):
+    """Raises `Stuck`."""
+    with ExitStack() as stack:
+        site = Site(plan, folder, postgres, stack)
+        site.start(journal)
+        crowd = site.fork(serve_crowd, site)
+        site.until_more_complete()
+        for first, *meanwhile in plan.episodes:
+            time.sleep(site.chance.uniform(0, 0.4))
+            with FAULTS[first](site):
+                for name in meanwhile:
+                    with FAULTS[name](site):
+                        pass
+            site.until_healthy()
+            site.until_more_complete()
+        wait_until("a budget runs out", lambda: site.clients.entries(error="insufficient_quota"))
+        site.until("a borrower is reclaimed", lambda now: site.reclaims + now["reclaims_total"])
+        crowd.terminate()
+        if status := finish("every client has its answer", crowd):
+            raise Stuck(f"the clients failed, with status {status}")
+        return _evidence(site)
+
+
+def _evidence(site):
+    with suppress(Stuck):  # the judge says what is left
+        wait_until("all is at rest", lambda: not any(_left_over(site).values()), every=0.1)
+    left_over = _left_over(site)
+    priorities = {team: _priority_of_all_its_seats(site, team) for team in ("owner", "borrower")}
+    budgets = site.admin("/admin/budgets")
+    status = site.end_gateway(lambda process: process.terminate())
+    evidence = {
+        "prices": PRICES,
+        "limits": site.limits,
+        "streams_may_be_cut": site.plan.reclaim == "all",
+        "last_kill": site.last_kill,
+        "engines_down": site.engines_down,
+        "clients": site.clients.entries(),
+        "engines": site.work.entries(),
+        "records": site.export("--records"),
+        "totals": site.export("--group-by", "team"),
+        "budgets": budgets,
+        "left_over": left_over,
+        "priorities": priorities,
+        "reclaims": site.reclaims,
+        "exit_status": status,
+        "log": site.log().splitlines(),
+    }
+    (site.folder / "evidence.json").write_text(json.dumps(evidence))
+    return evidence
+
+
+def _left_over(site):
+    metrics = site.metrics()
+    left = {name: metrics[name] for name in GAUGES}
+    for port in site.engines:
+        lines = wait_until("an engine answers", lambda port=port: call(port, "/metrics")).splitlines()
+        gauges = (b"vllm:num_requests_running{", b"vllm:num_requests_waiting{")
+        running, waiting = (float(line.split()[-1]) for line in lines if line.startswith(gauges))
+        left[f"sequences in the engine at {port}"] = running + waiting
+    return left
+
+
+def _priority_of_all_its_seats(site, team):
+    """A leaked seat makes this request a borrower, whatever the gauges say."""
+    names = (f"q_{team}_{number}" for number in itertools.count())
+
+    def priority():
+        name = next(names)
+        return ask(site, team, name, chat(name, 1, n=RESERVED[team])).get("priority")
+
+    return int(wait_until("a last request is served", priority))

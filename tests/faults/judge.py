@@ -137,10 +137,12 @@ class _Case:
 
     def figures(self):
         figures = Counter(f"requests {request.seen['ending']}" for request in self.requests)
+        replays = [json.loads(line) for line in self.evidence["log"] if "the journal was replayed" in line]
         return figures + Counter(
             {
                 "records": len(self.records),
                 "records estimated": sum(record["estimated"] for record in self.records),
+                "records replayed": sum(line["records"] for line in replays),
                 "records from notes": sum(record["status"] == 500 for record in self.records),
                 "records charged before an engine began": len(list(self.charged_without_work())),
                 "reclaims": int(self.evidence["reclaims"]),

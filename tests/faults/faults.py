@@ -1,4 +1,4 @@
-"""The faults. Each is a context that begins once there is proof that it has struck, and mends it at its end."""
+"""The faults. Each is a context that begins on proof that it has struck, and mends it at its end."""
 
 import itertools
 import os

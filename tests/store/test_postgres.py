@@ -2,6 +2,7 @@ import asyncio
 import signal
 import subprocess
 import sys
+from contextlib import closing
 from urllib.parse import quote
 
 import psycopg
@@ -179,3 +180,12 @@ async def test_a_newer_schema_is_refused(store_settings, clock, read_only):
 async def test_a_reader_creates_no_schema(blank_dsn, clock):
     with pytest.raises(OperatorError, match="lacks this release's schema"):
         await Store.open(at(blank_dsn), clock, read_only=True)
+
+
+def test_an_interruption_just_after_a_call_costs_no_connection_and_logs_no_error(store_settings, caplog):
+    with closing(database.PostgresDatabase(store_settings.dsn)) as opened:
+        with opened.reader.connect() as connection:
+            session = connection.connection.driver_connection
+            opened.interrupt(session)
+
+        assert (session.closed, caplog.messages) == (False, [])

@@ -123,7 +123,7 @@ def _engine(parameters: Mapping[str, str], *, read_only: bool) -> Engine:
         use_native_hstore=False,
     )
     event.listen(engine, "begin", partial(_begin, read_only=read_only))
-    event.listen(engine, "checkin", _rest)
+    event.listen(engine, "reset", _rest)
     return engine
 
 
@@ -145,6 +145,6 @@ def _begin(connection: Connection, *, read_only: bool) -> None:
         connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({WRITE_LOCK})")
 
 
-def _rest(connection: Session | None, _: object) -> None:
-    if connection is not None:
-        connection.patience, connection.interrupted = session.ANSWER_WAIT, False
+def _rest(connection: Session, _record: object, _state: object) -> None:
+    """Before the pool's own rollback, which an interruption that came too late for its call would fail."""
+    connection.patience, connection.interrupted = session.ANSWER_WAIT, False

@@ -3,14 +3,16 @@
 import itertools
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
 from tests.faults.client import ask, chat
 from tests.faults.crowd import serve_crowd
-from tests.faults.faults import FAULTS
-from tests.faults.processes import Stuck, finish, wait_until
+from tests.faults.faults import ENDLESS, FAULTS
+from tests.faults.processes import Stuck, finish, kill, wait_until
 from tests.faults.site import PRICES, RESERVED, Site, call
 
+HOARDERS = 10  # more than the engines' slots
 # All are 0 in a gateway at rest.
 GAUGES = (
     "inflight",
@@ -39,11 +41,27 @@ def run(plan, folder, postgres, journal):
             site.until_healthy()
             site.until_more_complete()
         wait_until("a budget runs out", lambda: site.clients.entries(error="insufficient_quota"))
-        site.until("a borrower is reclaimed", lambda now: site.reclaims + now["reclaims_total"])
+        if not site.reclaims + site.metrics()["reclaims_total"]:
+            _force_reclaim(site)
         crowd.terminate()
         if status := finish("every client has its answer", crowd):
             raise Stuck(f"the clients failed, with status {status}")
         return _evidence(site)
+
+
+def _force_reclaim(site):
+    """Borrowers take every slot and keep it."""
+
+    def borrow(name):
+        ask(site, "borrower", name, chat(name, ENDLESS))
+
+    def hoard():
+        with ThreadPoolExecutor(HOARDERS) as threads:
+            threads.map(borrow, (f"q_hoards_{number}" for number in range(HOARDERS)))
+
+    process = site.fork(hoard)
+    site.until("a borrower is reclaimed", lambda now: now["reclaims_total"])
+    kill(process)
 
 
 def _evidence(site):

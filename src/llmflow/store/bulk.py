@@ -4,7 +4,7 @@ The writer shares the interpreter with the request loop. SQLAlchemy's own bulk i
 for each row, and the driver's gives the interpreter up and waits for it again after each.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
@@ -23,8 +23,8 @@ def insert_new(
     source_of = _as_parameters if dialect.name == "sqlite" else _as_json
     converters = [column.type.dialect_impl(dialect).bind_processor(dialect) for column in columns]
     key, inserted = ",".join(names[:unique]), 0
-    for start in range(0, len(rows), ROWS_PER_STATEMENT):
-        values = list(chain.from_iterable(rows[start : start + ROWS_PER_STATEMENT]))
+    for part in _parts(len(rows), few_sizes=dialect.name == "sqlite"):
+        values = list(chain.from_iterable(rows[part]))
         for index, convert in enumerate(converters):
             if convert:
                 values[index::width] = map(convert, values[index::width])
@@ -32,6 +32,16 @@ def insert_new(
         statement = f"INSERT INTO {table} ({','.join(names)}) {source} ON CONFLICT ({key}) DO NOTHING"
         inserted += connection.exec_driver_sql(statement, parameters).rowcount
     return inserted
+
+
+def _parts(count: int, *, few_sizes: bool) -> Iterator[slice]:
+    """SQLite's driver keeps a statement for each size, of up to 1 MB, so those are powers of two."""
+    start = 0
+    while size := min(ROWS_PER_STATEMENT, count - start):
+        if few_sizes:
+            size = 1 << (size.bit_length() - 1)
+        yield slice(start, start + size)
+        start += size
 
 
 def _as_parameters(_: str, names: Sequence[str], values: Sequence[Any]) -> tuple[str, tuple[Any, ...]]:

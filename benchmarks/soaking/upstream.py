@@ -50,6 +50,7 @@ class Upstream(asyncio.Protocol):
         self._data = b""
         if head.startswith(b"GET"):  # a probe, or a look at gauges that it does not have
             self._transport.write(whole(200 if b" /health " in head else 404, b"{}"))
+            self._transport.close()  # or the gateway's sockets would depend on when it last looked
             return
         order = ORDER.search(body)[1]
         self._transport.write(ANSWERS[order])

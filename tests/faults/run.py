@@ -52,8 +52,10 @@ def run(plan, folder, postgres, journal):
 def _force_reclaim(site):
     """Borrowers take every slot and keep it."""
 
-    def borrow(name):
-        ask(site, "borrower", name, chat(name, ENDLESS))
+    def borrow(prefix):
+        for number in itertools.count():  # again if it is refused
+            ask(site, "borrower", name := f"{prefix}_{number}", chat(name, ENDLESS))
+            time.sleep(0.1)
 
     def hoard():
         with ThreadPoolExecutor(HOARDERS) as threads:

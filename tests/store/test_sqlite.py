@@ -5,6 +5,7 @@ import tempfile
 from contextlib import closing
 
 import pytest
+from sqlalchemy import Engine, event
 
 from llmflow.config.settings import StoreSettings
 from llmflow.errors import OperatorError
@@ -98,3 +99,22 @@ async def test_a_file_that_may_not_be_written(path, clock, monkeypatch):
     with pytest.raises(OperatorError, match="permission denied"):
         await Store.open(sqlite_at(path), clock)
     await (await Store.open(sqlite_at(path), clock, read_only=True)).close()
+
+
+async def test_batches_of_every_size_share_a_few_statements(tmp_path, clock):
+    statements = set()
+
+    def note(_connection, _cursor, statement, *_):
+        if statement.startswith("INSERT INTO llmflow_usage "):
+            statements.add(statement)
+
+    store = await Store.open(sqlite_at(tmp_path / "gateway.db"), clock)
+    event.listen(Engine, "before_cursor_execute", note)
+    try:
+        for size in range(1, 32):
+            assert await store.records.add([record() for _ in range(size)], WEEK) == size
+    finally:
+        event.remove(Engine, "before_cursor_execute", note)
+        await store.close()
+
+    assert len(statements) == 5

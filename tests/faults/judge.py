@@ -8,7 +8,6 @@ from tests.faults.ledger import ledger_of
 
 CUT_SHORT = (499, 500, 503)  # by its client, a kill or a shutdown
 EXPECTED_ERRORS = (429, 502, 503)
-FIRST_BORROWER = 10
 
 
 def judge(evidence):
@@ -121,9 +120,8 @@ class _Case:
         for name, value in (self.evidence["left_over"] | held).items():
             if value:
                 yield f"leaked: {name} is {value} at rest"
-        for team, priority in self.evidence["priorities"].items():
-            if priority >= FIRST_BORROWER:
-                yield f"leaked: {team} has to borrow the seats that it owns"
+        for team in self.evidence["short_of_seats"]:
+            yield f"leaked: {team} has to borrow the seats that it owns"
 
     def broke(self):
         for request in self.requests:

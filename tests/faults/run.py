@@ -70,7 +70,7 @@ def _evidence(site):
     with suppress(Stuck):  # the judge says what is left
         wait_until("all is at rest", lambda: not any(_left_over(site).values()), every=0.1)
     left_over = _left_over(site)
-    priorities = {team: _priority_of_all_its_seats(site, team) for team in ("owner", "borrower")}
+    short_of_seats = [team for team in RESERVED if not _has_all_its_seats(site, team)]
     budgets = site.admin("/admin/budgets")
     status = site.end_gateway(lambda process: process.terminate())
     evidence = {
@@ -85,7 +85,7 @@ def _evidence(site):
         "totals": site.export("--group-by", "team"),
         "budgets": budgets,
         "left_over": left_over,
-        "priorities": priorities,
+        "short_of_seats": short_of_seats,
         "reclaims": site.reclaims,
         "exit_status": status,
         "log": site.log().splitlines(),
@@ -105,12 +105,14 @@ def _left_over(site):
     return left
 
 
-def _priority_of_all_its_seats(site, team):
-    """A leaked seat makes this request a borrower, whatever the gauges say."""
+def _has_all_its_seats(site, team):
+    """A leaked seat makes this request a borrower for good. A probe that times out does so for a moment."""
     names = (f"q_{team}_{number}" for number in itertools.count())
 
-    def priority():
+    def within_share():
         name = next(names)
-        return ask(site, team, name, chat(name, 1, n=RESERVED[team])).get("priority")
+        return ask(site, team, name, chat(name, 1, n=RESERVED[team])).get("priority") == "0"
 
-    return int(wait_until("a last request is served", priority))
+    with suppress(Stuck):
+        return wait_until("a request gets all its organisation's seats", within_share)
+    return False

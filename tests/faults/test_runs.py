@@ -86,7 +86,7 @@ FORGERIES = [
     ("underspent", raise_limits),
     ("leaked", lambda e: raise_by_one(e["left_over"], "inflight")),
     ("leaked", lambda e: raise_by_one(e["budgets"][0], "held")),
-    ("leaked", lambda e: e["priorities"].update(owner=10)),
+    ("leaked", lambda e: e["short_of_seats"].append("owner")),
     ("broke", lambda e: completed(e)[1].update(ending="refused", status=401)),
     ("broke", lambda e: e["log"].append('{"exception": "KeyError"}')),
     ("broke", lambda e: e.update(exit_status=1)),

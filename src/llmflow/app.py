@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import resource
 from functools import partial
 from typing import Self
 
@@ -43,6 +44,7 @@ from llmflow.upstreams.upstream import Fleet
 
 log = logging.getLogger(__name__)
 
+RESERVED_DESCRIPTORS = 96
 FLUSH_SECONDS = 10.0  # what accounting gets at shutdown, after `shutdown_grace`
 
 
@@ -197,10 +199,13 @@ class Gateway:
 
 def _server_limits(settings: Settings) -> ServerLimits:
     limits = settings.limits
+    descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return ServerLimits(
         max_header_bytes=limits.max_header_bytes,
         read_header_timeout=limits.read_header_timeout,
         read_timeout=limits.read_timeout,
         write_timeout=limits.write_timeout,
         idle_timeout=limits.idle_timeout,
+        # Each may need one more for its engine, and the journal and the store must never go short.
+        max_connections=max(1, (descriptors - RESERVED_DESCRIPTORS) // 2),
     )

@@ -1,6 +1,7 @@
 """Requests that end early: their client leaves, their engine dies or the gateway stops."""
 
 import asyncio
+import itertools
 
 import pytest
 
@@ -8,7 +9,7 @@ from llmflow.config.settings import HealthSettings
 from llmflow.scheduling.gauges import Gauges
 from llmflow.usage.cost import Tokens
 from tests.support.clock import until
-from tests.support.gateway import model, settings
+from tests.support.gateway import bearer, model, settings
 from tests.support.upstream import DONE, USAGE, delta, event, hold, usage_event
 
 TURN = [{"role": "user", "content": "Read this."}]
@@ -198,3 +199,82 @@ async def test_at_shutdown_the_waiting_and_the_reclaimed_are_told_to_retry(start
     assert charged == [(503, False)] + [(200, True)] * 4
     for each in writer, borrower[1], *(client[1] for client in kept):
         each.close()
+
+
+async def test_a_prompt_of_a_list_is_not_free_while_it_is_being_computed(gateway, upstream, key):
+    upstream.answer = lambda request: request.start(counted(20))
+    body = {"model": "m", "prompt": ["hi", "x" * 3998], "stream": True}
+    async with gateway.http.stream("POST", "/v1/completions", json=body, headers=bearer(key)) as answer:
+        await anext(answer.aiter_raw())
+
+    [record] = await until(lambda: gateway.records)
+    assert record.tokens == Tokens(120 + 1000, 20)
+
+
+async def test_aborted_streams_do_not_set_the_pace(gateway, upstream, key, clock):
+    reader, writer, request = await begin(gateway, upstream, key, stream=True, stream_interval=4000)
+    request.start(counted(20))
+    await reader.readuntil(b"tool_calls")
+    clock.advance(100)
+    await leave(gateway, writer)
+
+    _, writer, _ = await begin(gateway, upstream, key)
+    clock.advance(10)
+
+    assert (await leave(gateway, writer)).tokens.completion == 200
+
+
+async def test_leaving_an_engine_that_has_frozen_is_free(start_gateway, upstream, clock):
+    gateway = await start_gateway(settings(model(upstream.url), health=HealthSettings(interval=0.05)))
+    key = await gateway.new_key()
+    upstream.answer_probe = lambda request: request.respond(503, b"")
+    await probe(gateway, clock, 2)
+    _, writer, _ = await begin(gateway, upstream, key)
+
+    await probe(gateway, clock, 5)
+
+    assert (await leave(gateway, writer)).tokens == Tokens()
+
+
+def metrics(prompt_tokens):
+    page = b"vllm:num_requests_running 0\nvllm:num_requests_waiting 0\nvllm:generation_tokens_total 0\n"
+    return lambda request: request.respond(200, page + b"vllm:prompt_tokens_total %d\n" % prompt_tokens())
+
+
+async def test_an_engine_that_only_computes_prompts_is_not_stalled(watched, upstream, clock):
+    upstream.answer_metrics = metrics(itertools.count().__next__)
+    _, writer, request = await begin(watched, upstream, await watched.new_key())
+
+    await probe(watched, clock, 60)
+
+    assert not request.closed
+    writer.close()
+
+
+async def test_a_client_that_reads_slowly_is_not_taken_for_a_stalled_engine(watched, upstream, clock):
+    upstream.answer_metrics = metrics(lambda: 0)
+    reader, writer, request = await begin(watched, upstream, await watched.new_key(), stream=True)
+    request.start(*[delta("x" * 100_000)] * 200)
+    request.end(usage_event(), DONE)
+    await until(lambda: not next(iter(watched.gateway.fleet.upstreams.values())).attempts)
+
+    await probe(watched, clock, 60)
+
+    while not watched.records:
+        await reader.read(1 << 20)
+    assert watched.records[0].status == 200
+    writer.close()
+
+
+async def test_a_stream_ends_though_another_engine_has_taken_over_its_address(watched, upstream, clock):
+    reader, writer, request = await begin(watched, upstream, await watched.new_key(), stream=True)
+    request.start(counted(3))
+    await reader.readuntil(b"tool_calls")
+    upstream.stop_listening()
+    await probe(watched, clock, 2)
+    await upstream.start(upstream.port)
+
+    await until(lambda: request.closed or clock.advance(0.01))
+
+    assert b"stopped taking connections" in await reader.readuntil(b"\r\n0\r\n\r\n")
+    writer.close()

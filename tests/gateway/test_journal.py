@@ -398,3 +398,19 @@ def test_the_default_folder_follows_the_database_and_the_address_but_not_the_pas
     assert ours.is_relative_to(os.environ["XDG_STATE_HOME"])
     assert ours == named("dbname=a password=y")
     assert len({ours, named("dbname=b"), named("dbname=a", 2), named("dbname=a search_path=s")}) == 4
+
+
+@sqlite_only
+async def test_a_folder_that_is_removed_is_made_and_locked_again(site):
+    gateway = await site.start()
+    key = await gateway.new_key()
+    shutil.rmtree(site.spool)
+    await gateway.chat(key)
+
+    for _ in range(3):
+        await gateway.gateway.recorder.sync()
+
+    assert await health(gateway) == (200, "ok")
+    assert [record.cost for record in site.entries(".records")] == [COST]
+    with pytest.raises(OperatorError, match="another gateway"):
+        folder.Folder(site.spool)

@@ -95,8 +95,11 @@ class FakeUpstream:
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
         return self
 
-    def close(self):
+    def stop_listening(self):
         self._server.close()
+
+    def close(self):
+        self.stop_listening()
         for writer in self._writers:
             writer.transport.abort()
 

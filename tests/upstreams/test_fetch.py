@@ -1,5 +1,3 @@
-import asyncio
-
 from llmflow.http.client import Origin
 from llmflow.upstreams.fetch import get_apart
 from tests.support.upstream import FakeUpstream
@@ -8,14 +6,8 @@ from tests.support.upstream import FakeUpstream
 async def test_a_probes_connection_is_never_on_offer_to_a_request(clock):
     upstream = await FakeUpstream().start()  # it ignores `Connection: close`
     origin, on_offer = Origin(upstream.url, clock), []
-    keep = origin.keep
-
-    def keep_and_look(connection):
-        keep(connection)
-        asyncio.get_running_loop().call_soon(lambda: on_offer.append(origin.idle_connection()))
-
-    origin.keep = keep_and_look
+    origin.keep = on_offer.append
 
     assert await get_apart(origin, origin.head(b"GET", b"/health"), 100) == (200, b"")
-    assert on_offer == [None]
+    assert on_offer == []
     upstream.close()

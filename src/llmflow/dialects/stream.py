@@ -1,13 +1,14 @@
 """What of an upstream's stream goes to the client, and what the stream used."""
 
+import math
 import re
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from llmflow.dialects.document import NULL, decode_leniently, decode_object, encode
-from llmflow.dialects.inference import Inference
+from llmflow.dialects.document import NULL, decode_array, decode_leniently, decode_object, encode, starts_with
+from llmflow.dialects.inference import BYTES_PER_TOKEN, Inference
 from llmflow.dialects.sse import EventSplitter, data_event, data_of
 from llmflow.dialects.usage import BadAnswer, Usage, estimate, reported_tokens
 from llmflow.errors import Refusal
@@ -121,6 +122,16 @@ class Relay:
             return Usage(replace(tokens, completion=max(output, tokens.completion)), estimated=True)
         whole = self.totalled or (self.ended and self.error is None and self.fault is None)
         return Usage(tokens, estimated=not whole)
+
+    def unreported_prompts(self, started: int) -> int:
+        """The estimated tokens of a list's prompts that have started, and have had no event yet."""
+        inference, listed = self._inference, self._inference.fields.get("prompt")
+        heard = {index // inference.choices for index in self._running}
+        begun = math.ceil(started / inference.choices)
+        if listed is None or not heard or len(heard) >= begun or not starts_with(listed, b"["):
+            return 0
+        prompts = enumerate(decode_array(listed)[:begun])
+        return sum(len(prompt) for index, prompt in prompts if index not in heard) // BYTES_PER_TOKEN
 
     def _ordinary(self, event: bytes) -> bytes | None:
         """What to send for an event of output, as vLLM writes it. None if it has to be parsed."""

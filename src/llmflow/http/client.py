@@ -129,10 +129,6 @@ class ClientConnection(asyncio.Protocol):
         else:
             self._transport.write(b"%bContent-Length: %d\r\n\r\n%b" % (head, len(body), body))
 
-    @property
-    def paused(self) -> bool:
-        return self._paused
-
     def pause(self) -> None:
         if self._receiver is not None and not self._paused and not self._transport.is_closing():
             self._paused = True

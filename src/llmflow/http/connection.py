@@ -159,6 +159,13 @@ class Connection(asyncio.Protocol):
         elif not self._closing:
             self._hang_up()
 
+    def turn_away(self, refusal: Refusal) -> None:
+        """Before any request, and without lingering: its descriptor is what is short."""
+        request = Request()
+        request.keep_alive = False
+        Exchange(self, request, self._next_id).refuse(refusal)
+        self._close()
+
     def cut(self, reason: Refusal) -> None:
         """Interrupt the handler, also if it is still waiting for its body."""
         self._reader.fail(reason)

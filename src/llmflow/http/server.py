@@ -2,13 +2,14 @@
 
 import asyncio
 import socket
+import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import formatdate
 
 from llmflow.clock import Clock
-from llmflow.errors import shutting_down
+from llmflow.errors import Refusal, shutting_down
 from llmflow.http.connection import Connection
 from llmflow.http.exchange import Exchange
 
@@ -28,6 +29,7 @@ class ServerLimits:
     read_timeout: float = 60.0
     write_timeout: float = 60.0
     idle_timeout: float = 120.0
+    max_connections: int = sys.maxsize
 
 
 class Server:
@@ -83,6 +85,8 @@ class Server:
         self.connections.add(connection)
         if self.stopping:
             connection.finish()
+        elif len(self.connections) > self.limits.max_connections:
+            connection.turn_away(Refusal(503, "the gateway has too many connections", retry_after=1))
 
     def remove(self, connection: Connection) -> None:
         self.connections.discard(connection)

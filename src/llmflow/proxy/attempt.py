@@ -3,6 +3,8 @@
 import asyncio
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from llmflow.config.settings import Limits
 from llmflow.dialects.stream import Relay
 from llmflow.dialects.usage import NOTHING, TooLarge, Usage, estimate
@@ -44,7 +46,9 @@ class Attempt:
     _withdrawn = False
     _usage: Usage | None = None
     _cached: int | None = None
-    _unread = False  # the engine ran on while our client took nothing
+    heard = False  # set by any byte of the answer, and cleared by whoever doubts that more will come
+    _unread = False  # the engine runs on while our client takes nothing
+    _held_back = False  # it has, at some time
 
     def __init__(
         self, upstream: Upstream, reply: Reply, ticket: Ticket, limits: Limits, estimates: Estimates
@@ -61,7 +65,7 @@ class Attempt:
         """Returns once the upstream's answer has ended."""
         self._deadline, self._watcher = deadline, watcher
         self._ticket.withdraw = self._withdraw
-        self.upstream.abandons.add(self._abandon)
+        self.upstream.attempts.add(self)
         try:
             ending = self._send(self.upstream.origin.idle_connection() or await self._connect(), head, body)
             # All that can wait is done from here on, while the engine is already at work.
@@ -74,10 +78,9 @@ class Attempt:
         finally:
             self._ticket.withdraw = None
             del self._watcher  # or the two would keep each other until a collection
-            self.upstream.abandons.discard(self._abandon)
+            self.upstream.attempts.discard(self)
             self._reply.exchange.throttle(None)
             if self._connection is not None:
-                self._unread = self._connection.paused
                 self._connection.close()
         if error is not None:
             raise error
@@ -88,15 +91,17 @@ class Attempt:
             return self._usage
         ticket, relay = self._ticket, self.relay
         inference = ticket.call.inference
+        now = min(now, self._pulse.silent_since)  # an engine that has died did no more
         if relay is not None and self._reply.begun:
             usage = relay.usage()
             if relay.totalled:
                 return usage
-            tokens = usage.tokens
+            unheard = relay.unreported_prompts(ticket.claim.sequences - ticket.claim.unstarted)
+            tokens = replace(usage.tokens, prompt=usage.tokens.prompt + unheard)
             unseen = inference.most_output if self._unread else inference.most_unreported
             by_time = min(self._estimates.output(ticket, now), tokens.completion + unseen)
             output = max(tokens.completion, by_time)
-        elif not self._sent or self.status >= 300 or (ticket.claim.lined and not ticket.claim.may_have_run):
+        elif not self._sent or self.status >= 300 or self._never_ran():
             return NOTHING
         else:
             tokens = estimate(inference).tokens
@@ -112,7 +117,12 @@ class Attempt:
         usage = self._usage = self.usage(now)
         counted = usage.tokens if not usage.estimated else self.relay and self.relay.reported()
         if counted and counted.prompt:  # once the answer has left, since it reads the whole prompt
-            asyncio.get_running_loop().call_soon(self._estimates.learn, self._ticket, counted, now)
+            timed = not usage.estimated and not self._held_back  # or a client could set everyone's pace
+            asyncio.get_running_loop().call_soon(self._estimates.learn, self._ticket, counted, timed, now)
+
+    def _never_ran(self) -> bool:
+        claim = self._ticket.claim
+        return (claim.lined and not claim.may_have_run) or self._pulse.silent_since <= claim.sent_at
 
     async def _connect(self) -> ClientConnection:
         try:
@@ -139,7 +149,20 @@ class Attempt:
         if self._ended is not None and not self._ended.done():
             self._ended.set_result(Withdrawn())
 
-    def _abandon(self, cause: str) -> None:
+    def pause(self) -> None:
+        """Its silence is now our client's doing, and says nothing of the engine."""
+        if self._connection is not None:
+            self._unread = self._held_back = True
+            self.upstream.attempts.discard(self)
+            self._connection.pause()
+
+    def resume(self) -> None:
+        if self._connection is not None:
+            self._unread = False
+            self.upstream.attempts.add(self)
+            self._connection.resume()
+
+    def abandon(self, cause: str) -> None:
         if self._connection is not None and self._ended is not None and not self._ended.done():
             self._connection.close()
             self.on_error(TransportError(cause))
@@ -167,12 +190,12 @@ class Attempt:
         if status == 200 and content_type and content_type[:17].lower() == b"text/event-stream":
             call = self._ticket.call
             self.relay = call.dialect.relay(call.inference, self._limits.max_response_bytes)
-            self._reply.exchange.throttle(self._connection)
+            self._reply.exchange.throttle(self)
         else:
             self._ticket.claim.ending = True  # the work is done, so closing it would free nothing
 
     def on_body(self, data: bytes) -> None:
-        self._pulse.beating = True
+        self._pulse.beating = self.heard = True
         relay = self.relay
         if relay is None:
             self.body += data

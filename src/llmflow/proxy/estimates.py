@@ -5,6 +5,7 @@ from llmflow.proxy.ticket import Ticket
 from llmflow.usage.cost import Tokens
 
 ASSUMED_TOKENS_PER_SECOND = 20.0  # a sequence, until the engine has been timed: slow for a GPU
+LEAST_TIMED_TOKENS = 16  # a shorter answer times its prompt
 MEMORY = 0.98  # the weight that each new answer leaves to the earlier ones
 
 
@@ -16,13 +17,14 @@ class Estimates:
         self._bills_hits = False  # if it reports none, leaving early must not be cheaper than staying
         self._tokens, self._seconds = ASSUMED_TOKENS_PER_SECOND, 1.0
 
-    def learn(self, ticket: Ticket, counted: Tokens, now: float) -> None:
-        """From the engine's own count for a request that has just ended."""
+    def learn(self, ticket: Ticket, counted: Tokens, timed: bool, now: float) -> None:
+        """From the engine's own count for a request that has just ended, and was `timed` if it ran freely."""
         call = ticket.call
         if not call.dialect.generates:
             return
-        self._tokens = self._tokens * MEMORY + counted.completion / call.inference.sequences
-        self._seconds = self._seconds * MEMORY + _ran(ticket, now)
+        if timed and (each := counted.completion / call.inference.sequences) >= LEAST_TIMED_TOKENS:
+            self._tokens = self._tokens * MEMORY + each
+            self._seconds = self._seconds * MEMORY + _ran(ticket, now)
         self._bills_hits |= counted.cached > 0
         if call.model.prices.cached < call.model.prices.input:
             self._prefixes.remember(call.key.id, call.inference, counted.prompt, now)
@@ -44,4 +46,4 @@ class Estimates:
 
 def _ran(ticket: Ticket, now: float) -> float:
     """One that ends while it is still believed to wait has no start of its own."""
-    return now - max(ticket.claim.running_since, ticket.claim.sent_at)
+    return max(0.0, now - max(ticket.claim.running_since, ticket.claim.sent_at))

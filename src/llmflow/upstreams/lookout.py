@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 MAX_METRICS_BYTES = 16 << 20  # vLLM's take 67 KB for each data-parallel rank
 TIMEOUT_SECONDS = 2.0
-_GENERATED = re.compile(rb"\nvllm:generation_tokens_total(?:\{.*\})? (\S+)")
+_TOKENS = re.compile(rb"\nvllm:(?:generation|prompt)_tokens_total(?:\{.*\})? (\S+)")
 
 
 class Lookout:
@@ -67,8 +67,8 @@ class Lookout:
             else:
                 gauges = read_gauges(body)
                 self._observe(gauges, "they are not vLLM's")
-                if gauges is not None and (generated := _GENERATED.findall(body)):
-                    progress = generated, gauges.kv_usage  # a long prefill moves only the cache
+                if gauges is not None and (tokens := _TOKENS.findall(body)):
+                    progress = tokens, gauges.kv_usage  # a long prefill moves only the cache
         self._pulse.read(progress)
 
     def _missed(self, cause: str) -> None:

@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from llmflow.clock import Clock
 from llmflow.config.settings import HealthSettings
-from llmflow.http.client import Origin, TransportError
+from llmflow.http.client import ConnectionFailed, Origin, TransportError
 from llmflow.upstreams.fetch import get_apart
 from llmflow.upstreams.upstream import Upstream
 
@@ -18,9 +18,9 @@ async def watch(
 ) -> None:
     was_well = True
     while True:
-        problem = await _probe(upstream.origin, settings, clock)
+        problem, refused = await _probe(upstream.origin, settings, clock)
         now, pulse = clock.monotonic(), upstream.pulse
-        lost = pulse.probed(settings, now, well=problem is None, busy=bool(upstream.abandons))
+        lost = pulse.probed(settings, now, well=problem is None, busy=bool(upstream.attempts))
         if problem is None and now < pulse.stalled_until:
             problem = "it has stalled"
         well = problem is None
@@ -33,20 +33,22 @@ async def watch(
                 "upstream is unhealthy", extra={"upstream": upstream.origin.address, "cause": problem}
             )
         if lost is not None:
-            for abandon in list(upstream.abandons):
-                abandon(lost)
+            for attempt in list(upstream.attempts):
+                attempt.abandon(lost)
+        for attempt in pulse.orphans(upstream.attempts, settings, now, refused=refused):
+            attempt.abandon("it stopped taking connections, and this one has been silent for stall_after")
         was_well = well
         await clock.sleep(settings.interval)
 
 
-async def _probe(origin: Origin, settings: HealthSettings, clock: Clock) -> str | None:
-    """What is wrong, if anything. A new connection is used: an engine that is stopping refuses only those."""
+async def _probe(origin: Origin, settings: HealthSettings, clock: Clock) -> tuple[str | None, bool]:
+    """What is wrong, if anything, and whether it refused a new connection, as an engine that stops does."""
     head = origin.head(b"GET", quote(settings.path, safe="/%:@!$&'()*+,;=").encode())
     try:
         async with clock.timeout(settings.timeout):
             status, _ = await get_apart(origin, head, None)
     except TimeoutError:
-        return f"no answer within {settings.timeout:g} s"
+        return f"no answer within {settings.timeout:g} s", False
     except TransportError as error:
-        return error.detail
-    return None if status == 200 else f"status {status}"
+        return error.detail, isinstance(error, ConnectionFailed)
+    return None if status == 200 else f"status {status}", False

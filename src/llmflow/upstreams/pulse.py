@@ -1,8 +1,18 @@
 """Whether to give up on the requests at an engine. A stopped or frozen vLLM leaves their connections open."""
 
 import math
+from collections.abc import Collection
+from typing import Protocol
 
 from llmflow.config.settings import HealthSettings
+
+
+class Awaited(Protocol):
+    """A request whose answer we are reading, or ready to."""
+
+    heard: bool
+
+    def abandon(self, cause: str) -> None: ...
 
 
 class Pulse:
@@ -13,6 +23,24 @@ class Pulse:
         self.stalled_until = -math.inf  # its probes are not believed until then
         self._progress: object = None
         self._quiet_since = self._failing_since = math.inf
+        self._doubted: dict[Awaited, float] = {}  # since when
+
+    @property
+    def silent_since(self) -> float:
+        """Its last sign of life, if it is failing its probes."""
+        return math.inf if self.beating or self._failing_since == math.inf else self._quiet_since
+
+    def orphans(
+        self, attempts: Collection[Awaited], settings: HealthSettings, now: float, *, refused: bool
+    ) -> list[Awaited]:
+        """Those silent since it `refused` a connection: another engine may have taken over its address."""
+        self._doubted = {
+            each: at for each, at in self._doubted.items() if each in attempts and not each.heard
+        }
+        for attempt in attempts if refused else ():
+            attempt.heard = False
+            self._doubted.setdefault(attempt, now)
+        return [attempt for attempt, since in self._doubted.items() if now - since >= settings.stall_after]
 
     def read(self, progress: object) -> None:
         """Figures that change whenever the engine takes a step, or None if it gave none."""

@@ -1,13 +1,13 @@
 """The connections to each engine."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from llmflow.clock import Clock
 from llmflow.config.settings import Model
 from llmflow.dialects.openai import DIALECTS
 from llmflow.http.client import Origin
 from llmflow.scheduling.load import Load
-from llmflow.upstreams.pulse import Pulse
+from llmflow.upstreams.pulse import Awaited, Pulse
 
 
 class Upstream:
@@ -22,7 +22,7 @@ class Upstream:
         }
         self.pulse = Pulse()
         self.contexts: dict[str, int] = {}  # in tokens, by the name that it serves
-        self.abandons: set[Callable[[str], None]] = set()  # each ends one request there, given the cause
+        self.attempts: set[Awaited] = set()
 
 
 class Fleet:

@@ -24,19 +24,11 @@ class Folder:
         """Raises `OSError`, or `OperatorError` if another process has it."""
         self.path = path
         self.damaged = 0  # lines or files that were set aside
-        path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not os.access(path, os.R_OK | os.W_OK | os.X_OK):
-            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
-        self._lock = os.open(path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+        self._lock = _take(path)
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the kernel frees it however we end
             numbered = sorted(path.glob("[0-9]" * 12 + ".*"))
-        except OSError as error:
+        except OSError:
             self.close()
-            if isinstance(error, BlockingIOError):
-                raise OperatorError(
-                    f"another gateway is using the journal {path}; give each its own store.spool_dir"
-                ) from None
             raise
         self.found = [file for file in numbered if file.suffix in (RECORDS, NOTES)]  # the oldest first
         self._numbers = itertools.count(int(numbered[-1].name[:12]) + 1 if numbered else 1)
@@ -46,6 +38,12 @@ class Folder:
 
     def create(self, suffix: str) -> tuple[Path, int]:
         """A new file with its header, and a descriptor to append with."""
+        if not self.path.exists():  # someone has removed it
+            try:
+                lost, self._lock = self._lock, _take(self.path)
+            except OperatorError as error:
+                raise OSError(errno.EBUSY, str(error)) from None
+            os.close(lost)
         path = self.path / f"{next(self._numbers):012}{suffix}"
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
         try:
@@ -107,3 +105,21 @@ def remove(files: Iterable[Path]) -> None:
             path.unlink(missing_ok=True)
         except OSError as error:
             log.warning("a journal file was not removed", extra={"file": str(path), "cause": error.strerror})
+
+
+def _take(path: Path) -> int:
+    """Make the folder if need be, and return the descriptor that locks it."""
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not os.access(path, os.R_OK | os.W_OK | os.X_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+    lock = os.open(path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the kernel frees it however we end
+    except OSError as error:
+        os.close(lock)
+        if isinstance(error, BlockingIOError):
+            raise OperatorError(
+                f"another gateway is using the journal {path}; give each its own store.spool_dir"
+            ) from None
+        raise
+    return lock

@@ -17,7 +17,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=200, help="the seeds from 1 to this")
     parser.add_argument("--seeds", type=int, nargs="+", help="these seeds instead")
-    parser.add_argument("--jobs", type=int, default=6, help="runs at once")
+    parser.add_argument("--jobs", type=int, default=4, help="runs at once")
     parser.add_argument("--no-journal", action="store_true", help="with spool_max_bytes = 0, which must fail")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep every run's files there")
     options = parser.parse_args()

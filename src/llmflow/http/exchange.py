@@ -90,12 +90,10 @@ class Exchange:
         if self.interruption is not None:
             raise self.interruption
 
-    def interrupt_at(self, due: float, status: int, message: str, retry_after: float | None = None) -> None:
+    def interrupt_at(self, due: float, status: int, message: str) -> None:
         """Set, or move, the handler's deadline. The body must have been read."""
         connection = self._connection
-        connection.alarm.set(
-            due, lambda: connection.interrupt(Refusal(status, message, retry_after=retry_after))
-        )
+        connection.alarm.set(due, lambda: connection.interrupt(Refusal(status, message)))
 
     def interrupt_with(self, due: float, reason: Callable[[], Refusal]) -> None:
         """As `interrupt_at`, for a reason that is known only then."""

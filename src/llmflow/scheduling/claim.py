@@ -74,6 +74,10 @@ class Claim(Struct, eq=False):
         return self.sequences - self.unstarted - self.spent
 
     @property
+    def running_seats(self) -> int:
+        return self.running * self.seats // self.sequences
+
+    @property
     def borrowing(self) -> bool:
         return self.priority >= BORROWING
 

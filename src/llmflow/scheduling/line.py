@@ -37,6 +37,11 @@ class Line:
         """Whether a request sent now would start at once."""
         return not self.waiting and self.sequences < self.limit
 
+    @property
+    def holds_a_list(self) -> bool:
+        """Whether some request has several sequences waiting."""
+        return self.lined > len(self.waiting)
+
     def add(self, claim: Claim, now: float) -> None:
         if not self.waiting and self.sequences + claim.sequences <= self.limit:
             self.running[claim] = None

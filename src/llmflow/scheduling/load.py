@@ -113,7 +113,7 @@ class Load:
     def _open_to(self, priority: int) -> bool:
         """The rest of a long list takes no room from those that the engine will put ahead of it."""
         sequences, wariness = self.line.sequences, self.wariness
-        for claim in reversed(self.line.waiting) if self.line.lined > len(self.line.waiting) else ():
+        for claim in reversed(self.line.waiting) if self.line.holds_a_list else ():
             if claim.priority <= priority:
                 break
             if claim.unstarted > 1:
@@ -123,7 +123,7 @@ class Load:
         return (sequences < self.room.size or self.seats < self.part) and sequences < self.max_inflight
 
     def _running_seats(self) -> int:
-        return sum(claim.running * claim.seats // claim.sequences for claim in self.line.running)
+        return sum(claim.running_seats for claim in self.line.running)
 
 
 def loads_by_model(settings: Settings) -> dict[str, list[Load]]:

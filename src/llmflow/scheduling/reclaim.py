@@ -147,7 +147,7 @@ class _Picker:
             if claim in self._taken or stake.held - stake.lined - seats_taken[stake] <= stake.reserved:
                 continue
             chosen.append(claim)
-            seats_taken[stake] += claim.running * claim.seats // claim.sequences
+            seats_taken[stake] += claim.running_seats
             slots -= claim.running
             tokens -= self.footprint(claim)
             if slots <= 0 and tokens <= 0:

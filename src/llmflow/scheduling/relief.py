@@ -37,13 +37,11 @@ class Relief:
             return []
         orders = []
         for load in stake.zone.loads:
-            for claim in [
-                claim for claim in load.line.waiting if claim.stake is stake and _is_stuck(claim, now)
-            ]:
+            stuck = [claim for claim in load.line.waiting if claim.stake is stake and _is_stuck(claim, now)]
+            loads = [load] if load in stake.zone.usable else stake.zone.usable
+            for claim in stuck:
                 if claim.lined and stake.fits_within_share(claim.seats):
-                    orders += self._resend(
-                        claim, [load] if load in stake.zone.usable else stake.zone.usable, now
-                    )
+                    orders += self._resend(claim, loads, now)
         return orders
 
     def _reclaim(self, load: Load, now: float) -> list[Order]:
@@ -60,14 +58,13 @@ class Relief:
             account = victim.stake.account
             account.reclaims += 1
             account.lost_seat_seconds += reclaim.work_done(victim, now) * victim.seats / victim.sequences
-            self._seats.release(victim, now)
             if victim.started:
+                self._seats.release(victim, now)
                 reason = "the stream was cut, because its borrowed seat was taken back: send it again"
                 orders.append(Order(Action.REFUSE, victim, Refusal(503, reason, retry_after=1)))
             else:
                 victim.reclaims += 1
-                self._waiting.add(victim, now)
-                orders.append(Order(Action.RECALL, victim))
+                orders.append(self._requeue(victim, now))
         for owner in plan.stranded:
             if owner.lined and not owner.started and owner.moves < MAX_MOVES and owner.stake.owns(0):
                 others = [other for other in owner.stake.zone.usable if other is not load]
@@ -80,10 +77,13 @@ class Relief:
         """Room is found by overshooting it. What that left in the line comes back, to be put in order."""
         orders = []
         while load.overfull and _is_stuck(claim := load.line.waiting[-1], now):
-            self._seats.release(claim, now)
-            self._waiting.add(claim, now)
-            orders.append(Order(Action.RECALL, claim))
+            orders.append(self._requeue(claim, now))
         return orders
+
+    def _requeue(self, claim: Claim, now: float) -> Order:
+        self._seats.release(claim, now)
+        self._waiting.add(claim, now)
+        return Order(Action.RECALL, claim)
 
     def _resend(self, claim: Claim, loads: Sequence[Load], now: float) -> list[Order]:
         """vLLM cannot change a waiting request's priority, nor hand it to another engine."""

@@ -226,7 +226,7 @@ def _with_room(claim: Claim, gathering: Collection[Load] = ()) -> list[Load]:
     if zone.sparing and not zone.lends(claim):
         return []
     # Its priority matters only beside the rest of a list, and a rank is dear to work out.
-    lists = any(load.line.lined > len(load.line.waiting) for load in zone.usable)
+    lists = any(load.line.holds_a_list for load in zone.usable)
     priority = waiting_priority(claim) if lists else 0
     return [
         load for load in zone.usable if load.has_room(claim.sequences, priority) and load not in gathering

@@ -176,7 +176,7 @@ async def test_costly_refusals_delay_only_their_own_organisation(gateway, key, c
         clock.advance(0.01 if parsed[-1] == "A" else 0)
         return parse(api, body, *arguments)
 
-    monkeypatch.setattr("llmflow.gateway.request.parse_if_cheap", slowly)
+    monkeypatch.setattr("llmflow.gateway.intake.parse_if_cheap", slowly)
     flood = [gateway.raw_chat(key, model="unknown") for _ in range(30)]
     opened = await asyncio.gather(*flood, gateway.raw_chat(other))
     statuses = [int((await reader.readline()).split()[1]) for reader, _ in opened]
@@ -196,7 +196,7 @@ async def test_a_batchs_costly_lines_take_turns_on_the_loop(gateway, clock, monk
         asyncio.get_running_loop().call_soon(parsed.append, "other work")
         return parse(*arguments)
 
-    monkeypatch.setattr("llmflow.gateway.request.parse_if_cheap", slowly)
+    monkeypatch.setattr("llmflow.gateway.intake.parse_if_cheap", slowly)
     lines = [InternalRequest(gateway.gateway.services, APIS[0], key_id, b"{}", b"%d" % n) for n in range(5)]
     await asyncio.gather(*(line.run(background=True) for line in lines))
     assert [line.exchange.status for line in lines] == [400] * 5

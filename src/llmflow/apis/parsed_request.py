@@ -72,6 +72,10 @@ class ParsedRequest(Struct):
     max_tokens_is_default: bool = False
 
     @property
+    def body_bytes(self) -> int:
+        return self.size - self.repeated
+
+    @property
     def conversation(self) -> memoryview:
         """The JSON of the messages or the prompt, as the client wrote it. Empty unless the API generates."""
         name = self.layout.conversation

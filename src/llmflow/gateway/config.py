@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from llmflow.apis.isolation import CacheScope, Isolation
-from llmflow.config.settings import Model, Settings
+from llmflow.config.settings import Limits, Model, Settings
 from llmflow.domain.keys import Key
 from llmflow.domain.ledger import Payer
 from llmflow.errors import ApiError, no_such_model
@@ -46,14 +46,18 @@ class GatewayConfig:
     """A reload replaces this value as a whole, so no request sees half of a configuration."""
 
     settings: Settings
+    limits: Limits  # those of `settings`, which every request reads
     isolation: Isolation
     tags_header: bytes | None  # the request header that names tags, in lower case
+    allowed_tags: frozenset[str]
     _profiles: dict[tuple[str, str], KeyProfile] = field(default_factory=dict)
 
     @classmethod
     def of(cls, settings: Settings) -> "GatewayConfig":
         isolation = Isolation(settings.cache_isolation, settings.cache_salt_key or settings.master_key)
-        return cls(settings, isolation, settings.tags.header.lower().encode() if settings.tags else None)
+        tags = settings.tags
+        header, allowed = (tags.header.lower().encode(), tags.allowed) if tags else (None, frozenset())
+        return cls(settings, settings.limits, isolation, header, allowed)
 
     def profile(self, key: Key) -> KeyProfile:
         profile = self._profiles.get((key.id, key.owner))

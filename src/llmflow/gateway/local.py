@@ -5,7 +5,8 @@ from functools import partial
 
 from llmflow.apis.api import Api
 from llmflow.apis.registry import error_body
-from llmflow.gateway.request import InferenceRequest, Services
+from llmflow.gateway.intake import take_in
+from llmflow.gateway.request import Services
 from llmflow.http.local import LocalExchange
 from llmflow.http.reader import RequestHead
 
@@ -34,5 +35,4 @@ class InternalRequest:
 
     async def run(self, *, background: bool = False, on_send: Callable[[], object] | None = None) -> None:
         """Return when the request has ended, however it did. `InferenceRequest` explains the arguments."""
-        request = InferenceRequest(self._gateway, self._api, self.exchange, background, on_send)
-        await self.exchange.run(request.start)
+        await self.exchange.run(take_in(self._gateway, self._api, self.exchange, background, on_send))

@@ -1,18 +1,15 @@
-"""The life of an inference request, from its first byte to its record. It is the same for every API.
+"""The life of an inference request, from its admission to its record. It is the same for every API.
 
-One `InferenceRequest` goes through these steps:
+Once `intake` has found the key and parsed the body, one `InferenceRequest` goes through these steps:
 
-1. **Intake**: authenticate, refuse what the key alone rules out, read the body, find a front end's end user,
-   parse. A step refuses simply by raising `ApiError`, which the HTTP server turns into the answer.
-2. **Admission**: check the budgets and the key's limits, and submit a `Job` to the scheduler. From here on
+1. **Admission**: check the budgets and the key's limits, and submit a `Job` to the scheduler. From here on
    the request must end in `_finish`, whatever happens.
-3. **Waiting and sending**: `_advance` looks at the job, and waits, sends an `Attempt`, or fails. It runs
+2. **Waiting and sending**: `_advance` looks at the job, and waits, sends an `Attempt`, or fails. It runs
    again after each order of the scheduler and after each failed attempt.
-4. **The end**: `_finish` journals the record, sends the answer's last bytes, and releases all that was held.
+3. **The end**: `_finish` journals the record, sends the answer's last bytes, and releases all that was held.
 
-Each step calls the next directly, from a socket's callback. A step hands its continuation to a task only when
-it really has to wait: for the store, for a child process or for a new connection. The usual request therefore
-needs no task and no `await`, without having a path of its own.
+Each step calls the next directly, from a socket's callback. A task is needed only to open a connection, to
+check the key again after a wait, or to question an engine after a cut answer.
 
 The request's state is its job's (see `llmflow.scheduler.job`), which only the scheduler writes.
 """
@@ -23,13 +20,11 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import partial
 from urllib.parse import quote
 
 from msgspec.structs import replace
 
 from llmflow.apis.api import Api
-from llmflow.apis.document import Body
 from llmflow.apis.error_format import ErrorFormat
 from llmflow.apis.openai import DONE
 from llmflow.apis.parsed_request import ParsedRequest
@@ -52,12 +47,11 @@ from llmflow.gateway.config import KeyProfile, LiveConfig
 from llmflow.gateway.counters import Counters
 from llmflow.gateway.engines.upstream import Upstreams
 from llmflow.gateway.estimates import LEAST_COUNTED_BYTES, AbortEstimator
-from llmflow.gateway.parser import Parser, parse_if_cheap
-from llmflow.gateway.replicas.coordinator import KEY_FULL_PAUSES, Coordinator
+from llmflow.gateway.parser import Parser
+from llmflow.gateway.replicas.coordinator import Coordinator
 from llmflow.gateway.retry import Failures, Remedy, choose_remedy, may_have_ended
 from llmflow.http.client import ConnectionFailed, TransportError
-from llmflow.http.compression import inflate
-from llmflow.http.exchange import JSON, LARGE_READ_BYTES, Exchange
+from llmflow.http.exchange import JSON, Exchange
 from llmflow.scheduler.engine import Engine
 from llmflow.scheduler.fairshare import BORROWING
 from llmflow.scheduler.job import QUEUED, SEND, Job, Order
@@ -127,172 +121,51 @@ class InferenceRequest:
     __slots__ = (
         "_advance_due", "_asked", "_denial", "_expires_at", "_failures", "_first_token_ms", "_gateway",
         "_heartbeat", "_now", "_on_send", "_our_headers", "_overhead", "_prices", "_profile", "_refusal",
-        "_sent_at", "_server_error", "_size", "_task", "_tried_models", "_written_at", "api", "arrived_at",
-        "attempt", "attempts", "background", "ended", "exchange", "held_tokens", "id", "job", "key",
-        "key_use", "model", "must_recheck", "parsed", "payer", "tags",
+        "_sent_at", "_server_error", "_task", "_tried_models", "_written_at", "api", "arrived_at", "attempt",
+        "attempts", "background", "ended", "exchange", "held_tokens", "id", "job", "key", "key_use", "model",
+        "must_recheck", "parsed", "payer", "tags",
     )  # fmt: skip
 
-    # Set during the intake
-    key: Key
-    parsed: ParsedRequest
-    arrived_at: float  # when the whole body was there
-    _profile: KeyProfile
+    key_use: KeyUse  # set by `admit`
 
     def __init__(
         self,
         gateway: Services,
         api: Api,
         exchange: Exchange,
-        background: bool = False,
-        on_send: Callable[[], object] | None = None,
+        profile: KeyProfile,
+        parsed: ParsedRequest,
+        arrived_at: float,
+        overhead: float,
+        background: bool,
+        on_send: Callable[[], object] | None,
     ) -> None:
+        """Raises `ApiError` if the key may not use the model or the tags that the request names."""
         self._gateway = gateway
         self._now = gateway.clock.monotonic
         self.api = api
         self.exchange = exchange
+        self.id = exchange.id
+        self._profile = profile
+        self.key = key = profile.key
+        self.parsed = parsed
+        self.arrived_at = arrived_at  # when the whole body was there
+        self._overhead = overhead  # seconds spent in the gateway before the first attempt, without the queue
         self.background = background
         self._on_send = on_send
-        self._overhead = 0.0  # seconds spent in the gateway before the first attempt, without the queue
 
-    # Intake
+        config = gateway.config.current
+        model, self.payer = profile[parsed.model]
+        self.model, self.tags = model, key.tags
+        if config.tags_header and (named := exchange.headers.get(config.tags_header)):
+            self.tags = request_tags(key, named, config.allowed_tags)
+            self.payer = (*self.payer[:5], self.tags, model.name)
+        self._prices = model.batch_prices if background else model.prices
+        self._asked = model if model.fallbacks and api.scheduled and not background else None
+        self._tried_models: tuple[str, ...] = ()
 
-    def start(self) -> None:
-        authenticator, exchange, now = self._gateway.authenticator, self.exchange, self._now()
-        if key := authenticator.cached_key(exchange, now):
-            self._on_key(key)
-        else:
-            exchange.resume_after(authenticator.client(exchange), partial(self._on_stored_key, now))
-
-    def _on_stored_key(self, asked_at: float, key: Key) -> None:
-        self._overhead = self._now() - asked_at
-        self._on_key(key)
-
-    def _on_key(self, key: Key) -> None:
-        exchange, coordinator = self.exchange, self._gateway.coordinator
-        exchange.subject = self.key = key
-        if not exchange.take_turn((key.org, key.id), partial(self._on_key, key)):
-            return
-        # A small body comes with its head. A front end's limits are those of the person whom the body names.
-        if not exchange.body_may_exceed(LARGE_READ_BYTES) or key.front_end is not None or self.background:
-            self._read_body()
-        elif coordinator is not None and coordinator.key_is_full(key):
-            exchange.resume_after(self._wait_for_key(coordinator), lambda _: self._check_key())
-        else:
-            self._check_key()
-
-    def _check_key(self) -> None:
-        self.exchange.on_release = self._gateway.admission.precheck(self.key, self.api.scheduled, self._now())
-        self._read_body()
-
-    def _on_body_arrived(self) -> None:
-        if self.exchange.take_turn((self.key.org, self.key.id), self._on_body_arrived):
-            self._read_body()
-
-    def _read_body(self) -> None:
-        exchange, key = self.exchange, self.key
-        limit = self._gateway.config.current.settings.limits.max_body_bytes
-        body = exchange.take_body(limit, self._on_body_arrived)
-        if body is None:
-            return
-        if (coding := exchange.headers.get(b"content-encoding")) is not None or key.front_end is not None:
-            exchange.resume_after(self._unpack(body, coding, limit), self._on_body)
-        else:
-            self._on_body(body)
-
-    async def _unpack(self, body: Body, coding: bytes | None, limit: int) -> Body:
-        """Inflate the body, and find the end user, whose payer decides which cache salt the body is given."""
-        gateway, key = self._gateway, self.key
-        self.exchange.allow_interruption()
-        if coding is not None:
-            body = await inflate(bytes(body), coding, limit, self.exchange.hold)
-        if (front_end := key.front_end) is not None:
-            if front_end.header:
-                name: str | None = self.exchange.headers.get(front_end.header.encode(), b"").decode("latin-1")
-            else:
-                name = (await gateway.parser.parse(self.api, body, None, gateway.config.settings())).end_user
-            if (person := front_end.person(name)) is not None:
-                self.exchange.subject = self.key = await gateway.authenticator.end_user(key, person)
-        return body
-
-    def _on_body(self, body: Body) -> None:
-        config = self._gateway.config.current
-        self.arrived_at = self._now()
-        self._size = len(body)
-        self._profile = config.profile(self.key)
-        if (parsed := parse_if_cheap(self.api, body, self._profile.cache_scope, config.settings)) is not None:
-            self._on_parsed(parsed)
-        else:
-            self.exchange.resume_after(self._parse_in_child(body), self._on_parsed)
-
-    async def _parse_in_child(self, body: Body) -> ParsedRequest:
-        self.exchange.allow_interruption()
-        profile = self._profile
-        return await self._gateway.parser.parse(self.api, body, profile.cache_scope, profile.settings)
-
-    def _on_parsed(self, parsed: ParsedRequest) -> None:
-        self.parsed = parsed
-        coordinator = self._gateway.coordinator
-        if coordinator is not None and not self.background and coordinator.key_is_full(self.key):
-            self.exchange.resume_after(self._wait_for_key(coordinator), lambda _: self._admit())
-        else:
-            self._admit()
-
-    async def _wait_for_key(self, coordinator: Coordinator) -> None:
-        for pause in KEY_FULL_PAUSES:
-            if coordinator.key_is_full(self.key):
-                await self._gateway.clock.sleep(pause)
-
-    # Admission
-
-    def _admit(self) -> None:
-        gateway, exchange, key, parsed = self._gateway, self.exchange, self.key, self.parsed
-        admission, config, now = gateway.admission, gateway.config.current, self._now()
-        if exchange.on_release is not None:  # The request is no longer one whose body is being read.
-            exchange.on_release()
-            exchange.on_release = None
-        if self._profile.settings is not config.settings:  # A reload came during the intake.
-            self._profile = config.profile(key)
-        model, payer = self._profile[parsed.model]
-        self.tags = key.tags
-        if (
-            config.tags_header
-            and config.settings.tags
-            and (named := exchange.headers.get(config.tags_header))
-        ):
-            self.tags = request_tags(key, named, config.settings.tags.allowed)
-            payer = (*payer[:5], self.tags, model.name)
-        self.model, self.payer = model, payer
-        self._prices = model.batch_prices if self.background else model.prices
-        exchange.subject = self
-        if exchange.interruption is not None:
-            raise exchange.interruption
-        if model.name in gateway.upstreams.restrictions and (
-            refusal := admission.too_old_for(model, self.api.path, parsed)
-        ):
-            raise refusal
-
-        job = blocking_budget = None
+        self.job: Job | None = None  # A request for the tokenizer takes no seat, and has no job.
         self.held_tokens = 0  # against the key's tokens per minute, until the true count is known
-        admission.fit(parsed, model)
-        if self.api.scheduled:
-            job = admission.new_job(
-                self,
-                self._profile,
-                model,
-                payer,
-                parsed,
-                self._size,
-                now,
-                self.api.generates,
-                self.background,
-            )
-            blocking_budget, self.held_tokens = job.blocking_budget(), parsed.estimated_tokens
-            if parsed.sequences > 1 and self.api.generates and not isinstance(blocking_budget, ApiError):
-                admission.check_size(key, payer, parsed, self._prices)
-        self.key_use: KeyUse = admission.admit(key, blocking_budget, self.held_tokens, now, self.background)
-
-        self.id = exchange.id
-        self.job: Job | None = job  # A request for the tokenizer takes no seat, and has no job.
         self.attempt: Attempt | None = None  # the latest
         self.attempts = self._first_token_ms = 0
         self.ended = False
@@ -303,12 +176,37 @@ class InferenceRequest:
         self._denial = ""  # that refusal's `reason` label in the metrics, if not from `DENIAL_REASONS`
         self._failures: Failures | None = None
         self._server_error: Attempt | None = None  # the latest attempt that was answered with a 5xx
-        can_fall_back = model.fallbacks and job and not self.background
-        self._asked = model if can_fall_back else None
-        self._tried_models: tuple[str, ...] = ()
         self._expires_at: float | None = None  # by `max_request_duration`
-        self._heartbeat = config.settings.limits.heartbeat_interval if parsed.stream else math.inf
-        self._written_at = now
+        self._heartbeat = config.limits.heartbeat_interval if parsed.stream else math.inf
+        self._written_at = arrived_at
+
+    # Admission
+
+    def admit(self) -> None:
+        """Start the request, or raise `ApiError` with nothing counted and nothing held."""
+        gateway, api, exchange = self._gateway, self.api, self.exchange
+        key, parsed, model = self.key, self.parsed, self.model
+        admission, now = gateway.admission, self._now()
+        exchange.subject = self
+        if exchange.interruption is not None:
+            raise exchange.interruption
+        if model.name in gateway.upstreams.restrictions and (
+            refusal := admission.too_old_for(model, api.path, parsed)
+        ):
+            raise refusal
+
+        job = blocking_budget = None
+        admission.fit(parsed, model)
+        if api.scheduled:
+            job = admission.new_job(
+                self, self._profile, model, self.payer, parsed, now, api.generates, self.background
+            )
+            blocking_budget, self.held_tokens = job.blocking_budget(), parsed.estimated_tokens
+            if parsed.sequences > 1 and api.generates and not isinstance(blocking_budget, ApiError):
+                admission.check_size(key, self.payer, parsed, self._prices)
+        self.key_use = admission.admit(key, blocking_budget, self.held_tokens, now, self.background)
+
+        self.job = job
         gateway.running[self.id] = self
         exchange.on_interrupt = self._on_interrupt
         try:
@@ -352,7 +250,7 @@ class InferenceRequest:
                 parsed = replace(self.parsed)
                 gateway.admission.fit(parsed, model)
                 job = gateway.admission.new_job(
-                    self, self._profile, model, payer, parsed, self._size, now, self.api.generates
+                    self, self._profile, model, payer, parsed, now, self.api.generates
                 )
                 if gateway.scheduler.would_take(job, now, at_once=reason == "saturated"):
                     return model, job
@@ -592,7 +490,7 @@ class InferenceRequest:
         if (
             attempt is not None
             and attempt.owner is not None
-            and self._size >= LEAST_COUNTED_BYTES
+            and self.parsed.body_bytes >= LEAST_COUNTED_BYTES
             and not self._gateway.admission.stopping
             and not (attempt.relay and attempt.relay.reported())
             and (usage := self.usage()).tokens.prompt

@@ -11,10 +11,11 @@ from llmflow.errors import ApiError
 from llmflow.gateway.batch.routes import BatchApi
 from llmflow.gateway.batch.service import Batches
 from llmflow.gateway.catalogue import Catalogue
+from llmflow.gateway.intake import take_in
 from llmflow.gateway.own_usage import OwnUsage
-from llmflow.gateway.request import InferenceRequest, Services
+from llmflow.gateway.request import Services
 from llmflow.http.cors import Cors
-from llmflow.http.exchange import JSON, TEXT, Exchange, Handler
+from llmflow.http.exchange import JSON, TEXT, Exchange, Handler, run_steps
 from llmflow.http.router import not_found
 
 Route = tuple[tuple[str, ...], Handler]
@@ -31,7 +32,7 @@ def client_api(gateway: Services, own_usage: OwnUsage, batches: Batches | None) 
     """Return the handler of every route that takes a virtual key, for the configuration that is in force."""
     settings, catalogue = gateway.config.settings(), Catalogue(gateway)
     routes: dict[str, Route] = {
-        **{api.path: (POST, partial(_infer, gateway, api)) for api in APIS},
+        **{api.path: (POST, _inference(gateway, api)) for api in APIS},
         "/v1/models": (GET, catalogue.models),
         "/v1/status": (GET, catalogue.status),
         "/v1/me/usage": (GET, own_usage.serve),
@@ -92,10 +93,13 @@ class _ClientRouter:
         return (exchange.method,), not_found
 
 
-def _infer(gateway: Services, api: Api, exchange: Exchange) -> None:
-    if api.id_header:
-        exchange.standing_headers += b"%b: %b\r\n" % (api.id_header, exchange.id)
-    InferenceRequest(gateway, api, exchange).start()
+def _inference(gateway: Services, api: Api) -> Handler:
+    def handle(exchange: Exchange) -> None:
+        if api.id_header:
+            exchange.standing_headers += b"%b: %b\r\n" % (api.id_header, exchange.id)
+        run_steps(take_in(gateway, api, exchange))
+
+    return handle
 
 
 async def _describe(exchange: Exchange) -> None:

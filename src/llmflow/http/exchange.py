@@ -1,14 +1,15 @@
 """One request and its answer, as a handler sees them.
 
 A handler is either a coroutine function, or a plain function that returns None and carries on in callbacks.
-The second kind needs no task, which is what makes the request path fast. Such a handler passes each wait to
-`take_body` or `resume_after`, and calls `release` when it has finished.
+The second kind needs no task, which is what makes the request path fast. Such a handler writes whatever may
+have to wait as `Steps`, and calls `release` when it has finished.
 """
 
 import asyncio
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Generator
+from functools import partial
 from http import HTTPStatus
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from llmflow.clock import Deadline
 from llmflow.errors import ApiError
@@ -27,6 +28,16 @@ COPIED_BYTES = 64 << 10  # Under this, joining a body to its head costs less tha
 UNCOUNTED_BYTES = 16 << 10  # A connection's account allows for this much, so most requests count nothing.
 LARGE_READ_BYTES = 64 << 10  # After such a read, a socket waits for its tenant's next turn on the loop.
 STREAM_PART_BYTES = 128 << 10  # A streamed body must bring this much within each `read_timeout`.
+
+# A generator that waits by `yield from` one of the exchange's `wait_for` methods. Each yielded value is a
+# function, which arranges for its argument to be called once the wait is over.
+Steps = Generator[Callable[[Callable[[], None]], object], None, T]
+
+
+def run_steps(steps: Steps[None]) -> None:
+    """Run `steps` to their next wait, and continue after it. Whatever they raise becomes the answer."""
+    if wait := next(steps, None):
+        wait(partial(run_steps, steps))
 
 
 class Producer(Protocol):
@@ -60,10 +71,10 @@ class ServerSide(Protocol):
 
     def await_body(self, limit: int, then: Callable[[], object]) -> None: ...
     def regulate_reading(self) -> None: ...
-    def take_turn(self, tenant: Tenant, then: Callable[[], object]) -> bool: ...
+    def await_turn(self, then: Callable[[], object]) -> None: ...
     def hold(self, size: int) -> None: ...
     def count_unsent(self, size: int) -> None: ...
-    def resume_after(self, awaitable: Awaitable[Any], then: Callable[[Any], object]) -> None: ...
+    def resume_after(self, awaitable: Awaitable[None], then: Callable[[], object]) -> None: ...
     def release(self) -> None: ...
 
 
@@ -134,9 +145,15 @@ class Exchange:
         """Say whose request this is. It is anonymous until then."""
         self._connection.account.charge_to(tenant)
 
-    def take_turn(self, tenant: Tenant, try_again: Callable[[], object]) -> bool:
-        """`charge_to`, for a handler without a task. If this returns False, wait for `try_again`."""
-        return self._connection.take_turn(tenant, try_again)
+    def take_turn(self, tenant: Tenant) -> bool:
+        """`charge_to`, for a handler without a task. If this returns False, `wait_for_turn`."""
+        account = self._connection.account
+        account.charge_to(tenant)
+        return not account.group.time.used_up
+
+    def wait_for_turn(self, tenant: Tenant) -> Steps[None]:
+        while not self.take_turn(tenant):
+            yield self._connection.await_turn
 
     def read_in_turn(self, resume_reading: Callable[[], object]) -> None:
         """Resume a socket that the handler has paused, in the tenant's next turn on the loop."""
@@ -158,8 +175,8 @@ class Exchange:
             self._request.length > size or b"content-encoding" in headers or b"transfer-encoding" in headers
         )
 
-    def take_body(self, limit: int, try_again: Callable[[], object]) -> bytes | bytearray | None:
-        """Return the whole body, or else None, and call `try_again` once there is something to report.
+    def take_body(self, limit: int) -> bytes | bytearray | None:
+        """Return the whole body, or None if the handler must `wait_for_body` and then ask again.
 
         Raises `ApiError` for a faulty body, and for one over `limit` as soon as that is known.
         """
@@ -180,13 +197,16 @@ class Exchange:
                 self._connection.regulate_reading()
             return body
         self._invite_body()
-        self._connection.await_body(limit, try_again)
         return None
+
+    def wait_for_body(self, limit: int) -> Steps[None]:
+        yield partial(self._connection.await_body, limit)
 
     async def read(self, limit: int) -> bytes:
         """`take_body`, for a handler that is a coroutine."""
         arrived = asyncio.Event()
-        while (body := self.take_body(limit, arrived.set)) is None:
+        while (body := self.take_body(limit)) is None:
+            self._connection.await_body(limit, arrived.set)
             await arrived.wait()
         return bytes(body)
 
@@ -220,9 +240,15 @@ class Exchange:
         if unsent and b"expect" in self.headers and self.head.version == "1.1":
             self._send(b"HTTP/1.1 100 Continue\r\n\r\n")
 
-    def resume_after(self, awaitable: Awaitable[T], then: Callable[[T], object]) -> None:
-        """Await this in a task, and call `then` with its result. What either raises becomes the answer."""
-        self._connection.resume_after(awaitable, then)
+    def wait_for(self, awaitable: Awaitable[T]) -> Steps[T]:
+        """Await this in a task, and return its result. An exception ends the steps, and is the answer."""
+        results: list[T] = []
+
+        async def keep_result() -> None:
+            results.append(await awaitable)
+
+        yield partial(self._connection.resume_after, keep_result())
+        return results.pop()
 
     def release(self) -> None:
         """Tell the connection that a handler which works by callbacks has finished."""

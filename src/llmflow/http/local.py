@@ -4,13 +4,13 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 from llmflow.clock import Clock, Deadline
 from llmflow.errors import ApiError, internal_error
 from llmflow.fairness.accounts import Accounts
 from llmflow.fairness.tenants import Tenant
-from llmflow.http.exchange import Exchange, ServerSide
+from llmflow.http.exchange import Exchange, ServerSide, Steps, run_steps
 from llmflow.http.reader import IncomingRequest, RequestHead
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ ErrorBody = Callable[[str, ApiError], bytes]  # formats an error for a path
 class LocalExchange(Exchange):
     """Collects the answer of a handler that works by callbacks. `interrupt` stands for a client leaving."""
 
-    __slots__ = ("_accounts", "_had_turn", "_local", "answer", "answer_headers", "on_write")
+    __slots__ = ("_accounts", "_local", "answer", "answer_headers", "on_write")
 
     def __init__(
         self,
@@ -33,7 +33,6 @@ class LocalExchange(Exchange):
         error_body: ErrorBody,
     ) -> None:
         self._accounts = accounts
-        self._had_turn = False
         self._local = _NoConnection(self, clock, error_body)
         request = IncomingRequest(head, len(body), body, complete=True)
         super().__init__(cast(ServerSide, self._local), request, request_id)
@@ -41,9 +40,9 @@ class LocalExchange(Exchange):
         self.answer_headers = b""
         self.on_write: Callable[[], object] | None = None  # is called whenever a stream's `answer` has grown
 
-    async def run(self, start: Callable[[], object]) -> None:
-        """Call `start`, and wait until the handler has released the exchange, interrupted or not."""
-        self._local.call(start)
+    async def run(self, steps: Steps[None]) -> None:
+        """Run a handler's steps, and wait until the handler has released the exchange, interrupted or not."""
+        self._local.call(partial(run_steps, steps))
         try:
             await self._local.released.wait()
         except asyncio.CancelledError:
@@ -55,12 +54,11 @@ class LocalExchange(Exchange):
     def charge_to(self, tenant: Tenant) -> None:
         pass
 
-    def take_turn(self, tenant: Tenant, try_again: Callable[[], object]) -> bool:
-        if self._had_turn:
-            return True
-        self._had_turn = True
-        self._accounts.in_turn(tenant, partial(self._local.call, try_again))
+    def take_turn(self, tenant: Tenant) -> bool:
         return False
+
+    def wait_for_turn(self, tenant: Tenant) -> Steps[None]:
+        yield lambda then: self._accounts.in_turn(tenant, partial(self._local.call, then))
 
     def read_in_turn(self, resume_reading: Callable[[], object]) -> None:
         asyncio.get_running_loop().call_soon(resume_reading)
@@ -108,7 +106,7 @@ class _NoConnection:
         except Exception as error:
             self._fail(error)
 
-    def resume_after(self, awaitable: Awaitable[Any], then: Callable[[Any], object]) -> None:
+    def resume_after(self, awaitable: Awaitable[None], then: Callable[[], object]) -> None:
         self._task = asyncio.create_task(self._await(awaitable, then))
 
     def release(self) -> None:
@@ -118,9 +116,10 @@ class _NoConnection:
         self.deadline.close()
         self.released.set()
 
-    async def _await(self, awaitable: Awaitable[Any], then: Callable[[Any], object]) -> None:
+    async def _await(self, awaitable: Awaitable[None], then: Callable[[], object]) -> None:
         try:
-            then(await awaitable)
+            await awaitable
+            then()
         except asyncio.CancelledError:
             self.release()
         except Exception as error:

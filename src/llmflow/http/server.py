@@ -13,12 +13,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import formatdate
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 from llmflow.clock import Clock, Deadline
 from llmflow.errors import CLIENT_LEFT, ApiError, internal_error, shutting_down
 from llmflow.fairness.accounts import CONNECTION_BYTES, SPARE_PART, Account, Accounts
-from llmflow.fairness.tenants import ANONYMOUS, Tenant
+from llmflow.fairness.tenants import ANONYMOUS
 from llmflow.http.acceptor import Acceptor
 from llmflow.http.exchange import LARGE_READ_BYTES, UNCOUNTED_BYTES, Exchange, Handler, Producer
 from llmflow.http.forwarded import Proxies
@@ -286,15 +286,10 @@ class Connection(asyncio.Protocol):
                 self.transport.pause_reading()
         self._count_memory()
 
-    def take_turn(self, tenant: Tenant, then: Callable[[], object]) -> bool:
-        """Charge the request to `tenant`. Return True if it may go on, or else call `then` in its turn."""
-        account = self.account
-        account.charge_to(tenant)
-        if not account.group.time.used_up:
-            return True
+    def await_turn(self, then: Callable[[], object]) -> None:
+        """Continue the handler by calling `then` in its tenant's next turn on the loop."""
         assert self._exchange is not None
-        account.in_turn(partial(self._continue, self._exchange, then))
-        return False
+        self.account.in_turn(partial(self._continue, self._exchange, then))
 
     def hold(self, size: int) -> None:
         """Count bytes that the handler keeps until it ends, or raise `ApiError` if they are not to be had."""
@@ -309,8 +304,8 @@ class Connection(asyncio.Protocol):
         self._unsent += size
         self._count_memory()
 
-    def resume_after(self, awaitable: Awaitable[Any], then: Callable[[Any], object]) -> None:
-        """Await `awaitable` in a task, and continue the handler by calling `then` with the result."""
+    def resume_after(self, awaitable: Awaitable[None], then: Callable[[], object]) -> None:
+        """Await `awaitable` in a task, and continue the handler by calling `then`."""
         self._task = asyncio.create_task(self._await_in_turns(awaitable, then))
 
     def release(self) -> None:
@@ -504,16 +499,16 @@ class Connection(asyncio.Protocol):
         except Exception as error:
             self._fail(exchange, error)
 
-    async def _await_in_turns(self, awaitable: Awaitable[Any], then: Callable[[Any], object]) -> None:
+    async def _await_in_turns(self, awaitable: Awaitable[None], then: Callable[[], object]) -> None:
         await self.account.in_turns(self._await(awaitable, then))
 
-    async def _await(self, awaitable: Awaitable[Any], then: Callable[[Any], object]) -> None:
+    async def _await(self, awaitable: Awaitable[None], then: Callable[[], object]) -> None:
         exchange = self._exchange
         assert exchange is not None
         try:
-            result = await awaitable
+            await awaitable
             self._task = None
-            then(result)
+            then()
         except asyncio.CancelledError:
             self._fail(exchange, exchange.interruption or _client_left())
         except Exception as error:
@@ -586,7 +581,7 @@ class Connection(asyncio.Protocol):
             self.transport.close()
 
 
-def _coroutine_returned(exchange: Exchange, _: None) -> None:
+def _coroutine_returned(exchange: Exchange) -> None:
     if not exchange.started:
         raise exchange.interruption or RuntimeError("the handler returned without an answer")
     exchange.release()

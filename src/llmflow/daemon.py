@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import multiprocessing
 import os
 import signal
 import socket
@@ -10,6 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -19,14 +21,32 @@ from llmflow.app import Gateway
 from llmflow.clock import Clock
 from llmflow.config.load import Loaded
 from llmflow.config.memory import MemoryPlan
-from llmflow.config.settings import Settings
-from llmflow.errors import ApiError
+from llmflow.config.settings import Settings, StoreSettings
+from llmflow.errors import ApiError, OperatorError
 from llmflow.store.db.file_systems import danger_of
+from llmflow.store.db.opening import open_database
 
 log = logging.getLogger(__name__)
 
 STOP_SECONDS = 28.0  # after `shutdown_grace`; more than the stop's own waits together
 PINGS_PER_WATCHDOG = 4
+
+
+def migrate_in_child(store: StoreSettings) -> None:
+    """Bring a SQLite store up to date in a child process. Call this before any thread is started.
+
+    Migrating loads 12 MB of libraries, which this process would keep for good. If the child fails, the
+    gateway's own attempt reports why. PostgreSQL is left out, since a start must not wait for it twice.
+    """
+
+    def migrate() -> None:
+        with suppress(OperatorError):
+            open_database(store, read_only=False).close()
+
+    if store.kind == "sqlite":
+        child = multiprocessing.get_context("fork").Process(target=migrate)
+        child.start()
+        child.join()
 
 
 async def run_until_stopped(

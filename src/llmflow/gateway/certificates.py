@@ -6,8 +6,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from cryptography import x509
-
 from llmflow.clock import Clock
 from llmflow.config.settings import Settings
 from llmflow.domain.budgets import DAY
@@ -18,7 +16,6 @@ log = logging.getLogger(__name__)
 
 NOTICE_DAYS = 14  # automatic renewal should have happened by then
 REVIEW_SECONDS = 60.0
-MALFORMED = (ValueError, x509.InvalidVersion, x509.DuplicateExtension)  # OpenSSL still serves these
 
 
 @dataclass(frozen=True)
@@ -55,7 +52,9 @@ class Certificates:
 
 
 def _first_expiry(pem: str) -> float | None:
-    with suppress(*MALFORMED):  # `doctor` reports those
+    from cryptography import x509  # The library takes 10 MB, which a gateway without TLS is spared.
+
+    with suppress(ValueError, x509.InvalidVersion):  # OpenSSL still serves these, and `doctor` reports them.
         chain = x509.load_pem_x509_certificates(pem.encode())
         return min(each.not_valid_after_utc.timestamp() for each in chain)
     return None

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from cryptography import x509
 
 from llmflow.config.settings import Settings
-from llmflow.gateway.certificates import MALFORMED, NOTICE_DAYS
+from llmflow.gateway.certificates import NOTICE_DAYS
 from llmflow.tools.doctor.findings import Finding, Subject
 
 _DAY = 86_400
+_MALFORMED = (ValueError, x509.InvalidVersion, x509.DuplicateExtension)  # OpenSSL still serves these
 
 
 def check_certificates(settings: Settings, now: float) -> Iterator[Finding]:
@@ -25,7 +26,7 @@ def check_certificates(settings: Settings, now: float) -> Iterator[Finding]:
                     subject, "a certificate of its chain", link, now, "put the current chain in cert_file"
                 )
             yield _check_names(subject, own)
-        except MALFORMED:
+        except _MALFORMED:
             yield _malformed(subject, "a certificate in tls.cert_file")
 
 
@@ -33,7 +34,7 @@ def check_engine_certificate(subject: Subject, der: bytes, now: float) -> Findin
     remedy = "renew what vLLM is given as --ssl-certfile"
     try:
         return _check_dates(subject, "its certificate", x509.load_der_x509_certificate(der), now, remedy)
-    except MALFORMED:
+    except _MALFORMED:
         return _malformed(subject, "its certificate")
 
 

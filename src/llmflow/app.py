@@ -2,9 +2,7 @@
 
 import asyncio
 import logging
-import os
 import ssl
-from binascii import hexlify
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING, Self
@@ -47,6 +45,7 @@ from llmflow.gateway.registration import routes as registration
 from llmflow.gateway.registration.registry import Registry
 from llmflow.gateway.replicas.messages import Changed
 from llmflow.gateway.request import Services, carry_out
+from llmflow.gateway.request_ids import request_ids
 from llmflow.gateway.routes import client_api
 from llmflow.gateway.running_requests import RunningRequests
 from llmflow.http.exchange import TEXT, Exchange, Handler
@@ -85,6 +84,7 @@ class Gateway:
         current = self._config.settings
         self.supervisor = Supervisor(clock)
         self.counters = Counters()
+        self._new_request_id = request_ids(clock).__next__
 
         # The data plane
         self.recorder = Recorder(store, current, clock, journal, on_record)
@@ -365,10 +365,6 @@ class Gateway:
     def _error_body(self, path: str, error: ApiError) -> bytes:
         return error_body(path, error, string_codes=self.settings.error_codes == "string")
 
-    def _new_request_id(self) -> bytes:
-        """Ids begin with the time. Random ids would scatter over the store's index, at twice the cost."""
-        return b"llmf-%08x%b" % (int(self.clock.time()), hexlify(os.urandom(8)))
-
     def _configure_listeners(self, tls: ssl.SSLContext | None) -> None:
         health: dict[str, tuple[str, Handler]] = {"/healthz": ("GET", self._healthz)}
         routes = health | {
@@ -385,10 +381,10 @@ class Gateway:
         }
         clients, listeners = client_api(self.services, self._own_usage, self.batches), self._listeners
         if listeners.admin is listeners.client:
-            listeners.client.handler = Router(routes, mounts, clients)
+            listeners.client.handler = Router(routes, mounts, clients).route
         else:
-            listeners.client.handler = Router(health, {}, clients)
-            listeners.admin.handler = Router(routes, mounts)
+            listeners.client.handler = Router(health, {}, clients).route
+            listeners.admin.handler = Router(routes, mounts).route
         listeners.configure(self.settings, tls)
 
     async def _healthz(self, exchange: Exchange) -> None:

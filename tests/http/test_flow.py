@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from llmflow.http.reader import LINES_PER_STEP, RequestReader
+from llmflow.http.reader import LINES_PER_STEP, KnownHeads, RequestReader
 from llmflow.http.server import READ_AHEAD_BYTES
 from tests.http.wire import MEGABYTE, get, head, length, post, turns
 from tests.support.clock import until
@@ -98,7 +98,7 @@ def in_tiny_chunks(body):
 
 
 def test_a_reader_stops_after_its_turn_of_chunks():
-    reader = RequestReader(1000)
+    reader = RequestReader(1000, KnownHeads())
     reader.feed(in_tiny_chunks(b"x" * LINES_PER_STEP))
     assert reader.behind
     assert len(reader.request.body) == LINES_PER_STEP // 2

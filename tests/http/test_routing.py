@@ -31,7 +31,7 @@ async def test_routes(serve, method, target, status, body, allow):
     router = Router(
         {"/a": ("GET", saying(b"a")), "/m/b": ("POST", saying(b"b"))}, {"/m/": saying(b"mounted")}
     )
-    peer = await (await serve(router)).connect()
+    peer = await (await serve(router.route)).connect()
     answer = await peer.ask(head(target, method=method), method)
     assert (answer.status, answer.body, answer.headers.get("allow")) == (status, body, allow)
 

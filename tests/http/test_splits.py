@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llmflow.http.reader import RequestReader
+from llmflow.http.reader import KnownHeads, RequestReader
 from tests.http.wire import CHUNKED, chunks, get, head, post
 
 LIMIT = 200
@@ -27,7 +27,7 @@ def every_split(data):
 
 def read(pieces):
     """Each request's path and body, then the status and words of the fault, if any."""
-    reader, seen = RequestReader(LIMIT), []
+    reader, seen = RequestReader(LIMIT, KnownHeads()), []
     for piece in pieces:
         reader.feed(piece)
         while (request := reader.request) and request.complete:
@@ -144,7 +144,7 @@ async def test_any_split_gets_the_same_answers(serve, seed):
 
 
 def requests_in(*pieces):
-    reader, seen = RequestReader(LIMIT), []
+    reader, seen = RequestReader(LIMIT, KnownHeads()), []
     for piece in pieces:
         reader.feed(piece)
         while (request := reader.request) and request.complete:

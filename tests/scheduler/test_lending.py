@@ -2,10 +2,10 @@
 
 import random
 from collections import Counter
+from dataclasses import astuple
 from fractions import Fraction
 
 import pytest
-from msgspec.structs import astuple
 
 from llmflow.scheduler.lending import LendingTotals, WaitTotals
 from tests.scheduler.site import Site

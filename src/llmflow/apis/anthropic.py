@@ -5,9 +5,10 @@ import re
 import msgspec
 from msgspec import Raw, Struct
 
-from llmflow.apis.api import COMMON_FIELDS, Api, FieldValues
+from llmflow.apis.api import COMMON_FIELDS, PART_KEYS, Api, FieldValues
 from llmflow.apis.document import BOOLEAN, COUNT, NULL, decode_leniently, encode
 from llmflow.apis.error_format import TOO_LONG, ErrorFormat, as_api_error
+from llmflow.apis.media import ANTHROPIC_MEDIA_KEY
 from llmflow.apis.parsed_request import BYTES_PER_TOKEN, ParsedRequest, PromptLayout
 from llmflow.apis.streams import ASK_AGAIN, EventRelay, named_event
 from llmflow.apis.usage import TokenCount
@@ -131,6 +132,8 @@ def _prepare(parsed: ParsedRequest, values: FieldValues) -> None:
     parsed.stream = bool(values.get("stream"))
 
 
+_PART_KEYS = (*PART_KEYS, ANTHROPIC_MEDIA_KEY)
+
 MESSAGES = Api(
     path="/v1/messages",
     layout=PromptLayout("messages", conversation="messages", messages=("messages",)),
@@ -140,6 +143,7 @@ MESSAGES = Api(
     relay=MessagesRelay,
     read_tokens=_read_tokens,
     error_format=AnthropicErrorFormat,
+    part_keys=_PART_KEYS,
     id_header=b"Request-Id",
 )
 COUNT_TOKENS = Api(
@@ -148,5 +152,6 @@ COUNT_TOKENS = Api(
     field_types=COMMON_FIELDS,
     scheduled=False,
     error_format=AnthropicErrorFormat,
+    part_keys=_PART_KEYS,
     id_header=b"Request-Id",
 )

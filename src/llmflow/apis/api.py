@@ -36,7 +36,7 @@ REMOVED_FIELDS = {
     "chat_template": "run its own template on the server",
 }
 
-_KEYS_OF_PARTS = (*MEDIA_KEYS, UUID_KEY)
+PART_KEYS = (*MEDIA_KEYS, UUID_KEY)
 
 FieldTypes = Mapping[str, FieldType[Any]]
 FieldValues = Mapping[str, Any]
@@ -73,6 +73,8 @@ class Api:
     relay: Callable[[ParsedRequest, int], Relay] | None = None  # The int is `max_response_bytes`.
     read_tokens: TokenReader = reported_tokens  # reads an answer's `usage`
     error_format: type[ErrorFormat] = ErrorFormat
+    # The endings of the keys for which content parts are visited. Each costs a search of the whole body.
+    part_keys: tuple[bytes, ...] = PART_KEYS
     needs_model: bool = True  # If False, a key that may use only one model need not name it.
     long_answers: bool = False  # whether an answer may be relayed by a `LongAnswerRelay`
     id_header: bytes = b""  # another header that carries the request's id, for this API's SDKs
@@ -122,7 +124,8 @@ class Api:
         if has_parts:
             parsed.count_media()  # An inline image would otherwise count as a very long prompt.
             parsed.may_fill_context |= may_hold_key(body, (b'"prompt_embeds"',))
-        parsed.flex = values.get("service_tier") == "flex"
+        if "service_tier" in values:
+            parsed.flex = values["service_tier"] == "flex"
         if self.prepare is not None:
             self.prepare(parsed, values)
         if parsed.sequences > max_sequences:
@@ -147,4 +150,4 @@ class Api:
         return usage_of_answer(answer, parsed, estimated_output, self.read_tokens)
 
     def _may_have_parts(self, body: Body) -> bool:
-        return bool(self.layout.messages) and may_hold_key(body, _KEYS_OF_PARTS)
+        return bool(self.layout.messages) and may_hold_key(body, self.part_keys)

@@ -7,7 +7,6 @@ engine byte for byte, and a long prompt is never decoded.
 import codecs
 import re
 from collections.abc import Callable
-from itertools import repeat
 from typing import Annotated, Generic, TypeVar
 
 import msgspec
@@ -80,8 +79,9 @@ def may_hold_key(text: Body, endings: tuple[bytes, ...]) -> bool:
     An ending includes the closing quote. A string cannot hold a bare quote, so false matches are rare. The
     search is ten times as fast as decoding, or as `bytes.find`.
     """
-    if any(map(contains, repeat(text), endings)):
-        return True
+    for ending in endings:
+        if contains(text, ending):
+            return True
     return bool(contains(text, b"\\u00")) and any(contains(text, escape) for escape in _ESCAPED_LETTERS)
 
 

@@ -79,7 +79,8 @@ class PartSearch:
         return Raw(encode(members))
 
 
-MEDIA_KEYS = (b'_url"', b'_embeds"', b'_audio"', b'"source"')  # the endings of `_Item`'s media keys
+MEDIA_KEYS = (b'_url"', b'_embeds"', b'_audio"')  # the endings of `_Item`'s media keys in OpenAI's APIs
+ANTHROPIC_MEDIA_KEY = b'"source"'
 
 
 class _Item(Struct, gc=False):

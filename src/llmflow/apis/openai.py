@@ -181,7 +181,9 @@ _READ_FOR_GENERATION: FieldTypes = {
     "truncate_prompt_tokens": TRUNCATION,
 }
 
-_TRUE, _ZERO = Raw(b"true"), Raw(b"0")
+_ZERO = Raw(b"0")
+_ALL_COUNTS = {"include_usage": Raw(b"true"), "continuous_usage_stats": Raw(b"true")}
+_ONLY_ALL_COUNTS = Raw(encode(_ALL_COUNTS))
 # A batch is a list of strings or of lists. A list of numbers, or of messages, is a single prompt.
 _BATCH = re.compile(rb'\[\s*["\[]')
 
@@ -193,7 +195,8 @@ def _prepare_generation(parsed: ParsedRequest, values: FieldValues, chat: bool =
     """
     if values.get("use_beam_search"):
         raise ApiError(400, "use_beam_search is not available: vLLM runs it outside the priority order")
-    parsed.sequences = parsed.choices = values.get("n") or 1
+    if choices := values.get("n"):
+        parsed.sequences = parsed.choices = choices
     older, newer = values.get("max_tokens"), values.get("max_completion_tokens") if chat else None
     # Only chat knows `max_completion_tokens`. If a request sets both limits, the larger counts.
     parsed.max_tokens = older if newer is None else max(newer, older or 0)
@@ -203,8 +206,8 @@ def _prepare_generation(parsed: ParsedRequest, values: FieldValues, chat: bool =
         parsed.prompt_runs = parsed.choices
         parsed.estimated_prompt *= parsed.choices
 
-    options: Document = values.get("stream_options") or {}
-    if options:
+    options: Document | None = values.get("stream_options")
+    if options is not None:
         parsed.wants_usage = bool(BOOLEAN.read(options, "include_usage", "stream_options."))
         running = BOOLEAN.read(options, "continuous_usage_stats", "stream_options.")
         parsed.wants_running_usage = parsed.wants_usage and bool(running)  # as vLLM reads them
@@ -212,8 +215,7 @@ def _prepare_generation(parsed: ParsedRequest, values: FieldValues, chat: bool =
         parsed.stream = True
         parsed.tokens_per_event = values.get("stream_interval") or 1
         parsed.hides_reasoning = values.get("include_reasoning") is False
-        options["include_usage"] = options["continuous_usage_stats"] = _TRUE
-        parsed.fields["stream_options"] = Raw(encode(options))
+        parsed.fields["stream_options"] = Raw(encode(options | _ALL_COUNTS)) if options else _ONLY_ALL_COUNTS
 
 
 def _scores_prompt(fields: Document, values: FieldValues, chat: bool) -> bool:

@@ -55,7 +55,11 @@ class _Computed(NamedTuple):
     at: float
 
 
-_Pending = tuple[Hashable, ParsedRequest, int, float]  # the arguments of `remember`
+_Pending = tuple[ParsedRequest, int, float]  # the arguments of `remember`, after the sender
+
+
+def _latest_prompts() -> deque[Any]:
+    return deque(maxlen=PROMPTS_PER_SENDER)
 
 
 class PrefixCacheEstimate:
@@ -67,7 +71,7 @@ class PrefixCacheEstimate:
 
     def __init__(self, seed: int) -> None:
         self._seed = seed
-        self._pending: list[_Pending] = []
+        self._pending: defaultdict[Hashable, deque[_Pending]] = defaultdict(_latest_prompts)
         self._pending_bytes = 0
         self._by_sender: OrderedDict[Hashable, deque[_Computed]] = OrderedDict()
 
@@ -77,26 +81,23 @@ class PrefixCacheEstimate:
         Few prompts are ever needed, so the digest is left until later, and made in a batch.
         """
         if tokens >= LEAST_TOKENS:
-            self._pending.append((sender, parsed, tokens, now))
+            self._pending[sender].append((parsed, tokens, now))
             self._pending_bytes += parsed.size
             if self._pending_bytes > MAX_PENDING_BYTES:
                 self.digest_pending()
 
     def digest_pending(self) -> None:
-        """Replace the remembered prompts by their digests, except those that newer ones have pushed out."""
-        by_sender: defaultdict[Hashable, list[_Pending]] = defaultdict(list)
-        for pending in self._pending:
-            by_sender[pending[0]].append(pending)
-        self._pending, self._pending_bytes = [], 0
-        for prompts in by_sender.values():
-            for pending in prompts[-PROMPTS_PER_SENDER:]:
-                self._digest(*pending)
+        """Replace the remembered prompts by their digests."""
+        pending, self._pending, self._pending_bytes = self._pending, defaultdict(_latest_prompts), 0
+        for sender, prompts in pending.items():
+            for prompt in prompts:
+                self._digest(sender, *prompt)
 
     def _digest(self, sender: Hashable, parsed: ParsedRequest, tokens: int, now: float) -> None:
         if not _DEFEAT_THE_CACHE.isdisjoint(parsed.fields):
             return
         text, seed = _text_and_seed(parsed, self._seed)
-        computed = self._by_sender.pop(sender, None) or deque(maxlen=PROMPTS_PER_SENDER)
+        computed = self._by_sender.pop(sender, None) or _latest_prompts()
         computed.append(_Computed(len(text), digest(text, seed), tokens, now))
         self._by_sender[sender] = computed
         if len(self._by_sender) > MAX_SENDERS:

@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter, itemgetter
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from llmflow.domain.budgets import (
@@ -60,11 +61,13 @@ class BudgetAccount:
     least_limit: float
     held: int = 0  # This outlasts a period, since a request counts in the period in which it ends.
 
-    def roll(self, now: float) -> None:
-        """Start a new period if the current one is over."""
-        if now >= self.period_end and self.budget.period != "grant":
-            self.period_start, self.period_end = period_around(self.budget.period, now)
-            self.spent = 0
+    def roll(self, now: float) -> bool:
+        """Start a new period if the current one is over, and return whether one has been started."""
+        if now < self.period_end or self.budget.period == "grant":
+            return False
+        self.period_start, self.period_end = period_around(self.budget.period, now)
+        self.spent = 0
+        return True
 
     def is_running(self, now: float) -> bool:
         return self.budget.period != "grant" or self.period_start <= now < self.period_end
@@ -136,9 +139,9 @@ class AccountsByPayer(dict[Payer, list[BudgetAccount]]):
     def charge(self, payer: Payer, cost: int, ended_at: float) -> None:
         """Charge the period in which the request ended, as reports do."""
         for account in self[payer]:
-            if ended_at >= account.period_end:
-                account.roll(ended_at)
-            if account.period_start <= ended_at < account.period_end:
+            if ended_at >= account.period_end and not account.roll(ended_at):
+                continue
+            if ended_at >= account.period_start:
                 account.spent += cost
 
 
@@ -185,8 +188,7 @@ class Ledger:
                 yield account.spending()
 
 
-@dataclass(slots=True, eq=False)
-class Hold:
+class Hold(Struct, eq=False):
     """An amount to set aside on all of a payer's budgets. Do not change `nano` in a taken hold."""
 
     ledger: Ledger

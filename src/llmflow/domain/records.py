@@ -12,7 +12,7 @@ from llmflow.errors import CLIENT_LEFT
 BATCH_PRIORITY = 110  # The lines of batches run at this priority or a worse one, and no other request does.
 
 
-class Record(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):
+class Record(Struct, frozen=True, gc=False, omit_defaults=True):
     """One admitted request. Absent text is the empty string. The journal stores these field names."""
 
     request_id: str

@@ -46,7 +46,7 @@ class RoundRobin(Generic[T]):
         self._lines: OrderedDict[str, OrderedDict[T, None]] = OrderedDict()
 
     def add(self, member: str, item: T) -> None:
-        line = self._lines.setdefault(member, OrderedDict())
+        line = self._lines[member] = self._lines.get(member) or OrderedDict()
         self.length += item not in line
         line[item] = None
 
@@ -58,10 +58,11 @@ class RoundRobin(Generic[T]):
             del self._lines[member]
 
     def pop(self) -> T:
-        member, line = next(iter(self._lines.items()))
-        item = next(iter(line))
-        self._lines.move_to_end(member)
-        self.remove(member, item)
+        member, line = self._lines.popitem(False)
+        item, _ = line.popitem(False)
+        self.length -= 1
+        if line:
+            self._lines[member] = line
         return item
 
     def last_of_longest(self) -> T:

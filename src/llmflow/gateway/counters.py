@@ -43,7 +43,7 @@ class Counters:
 
     def __init__(self) -> None:
         self.totals: defaultdict[tuple[str, str], Totals] = defaultdict(Totals)  # by team and model
-        self.cost: Counter[tuple[str, ...]] = Counter()  # by team and pool
+        self.cost: defaultdict[tuple[str, ...], int] = defaultdict(int)  # by team and pool
         self.denied: Counter[tuple[str, ...]] = Counter()  # by team and reason
         self.retries: Counter[str] = Counter()  # by model
         self.fallbacks: Counter[tuple[str, ...]] = Counter()  # from which model, to which, and why
@@ -71,14 +71,15 @@ class Counters:
         if record is None:
             return
         self.queue_wait[record.pool, record.org].observe(queued_for)
-        totals = self.totals[record.team, record.model]
+        totals, tokens = self.totals[record.team, record.model], record.tokens
         totals.by_status[record.status] += 1
-        totals.prompt += record.tokens.prompt
-        totals.completion += record.tokens.completion
-        totals.cached += record.tokens.cached
+        totals.prompt += tokens.prompt
+        totals.completion += tokens.completion
+        totals.cached += tokens.cached
         totals.cost += record.cost
         self.cost[record.team, record.pool] += record.cost
-        totals.estimated += record.estimated
+        if record.estimated:
+            totals.estimated += 1
 
 
 def _keep(series: MutableMapping[Any, Any], label: int, values: Container[str]) -> None:

@@ -64,6 +64,7 @@ UNSERVED = "no upstream could serve the request"
 UNREADABLE = "upstream response unreadable or too large"
 CUT_BY_THE_END = "send the request again, since the engine ended during this answer, which is not billed"
 HEARTBEAT = b": keep-alive\n\n"
+_SCHEDULING_HEADERS = b"X-Llmflow-Priority: %d\r\nX-Llmflow-Queue-Ms: %d\r\n%b"
 _NO_RETRY = b"x-should-retry: false\r\n"  # OpenAI's and Anthropic's SDKs obey it.
 _UNBUFFERED = b"X-Accel-Buffering: no\r\n"
 _EVENT_STREAM = b"Content-Type: text/event-stream\r\nCache-Control: no-cache\r\n" + _UNBUFFERED
@@ -366,61 +367,48 @@ class InferenceRequest:
 
     def _send(self) -> None:
         gateway, job, now = self._gateway, self.job, self._now()
-        settings = gateway.config.current.settings
+        config, model = gateway.config.current, self.model
         if job is None:
-            tried = self._failures.tried if self._failures else ()
-            try:
-                engine = gateway.admission.tokenizer_engine(self.model.name, self.key.org, tried, now)
-            except ApiError as error:
-                raise self._denied(error) from None
-            dispatch, priority, queued_for = None, 0, 0.0
+            dispatch, engine, priority, queued_for = None, self._tokenizer_engine(now), 0, 0.0
         else:
-            assert job.dispatch is not None
-            dispatch, engine, priority, queued_for = (
-                job.dispatch,
-                job.dispatch.engine,
-                job.priority,
-                job.queued_for,
-            )
-        # A reload applies to the request, except for the prices, against which its budgets were checked.
-        self.model = model = settings.models.get(self.model.name, self.model)
-        upstream, limits = gateway.upstreams.by_engine[engine], settings.limits
-        self.attempt = Attempt(
-            self,
-            engine,
-            upstream,
-            dispatch,
-            model.upstream_model,
-            priority,
-            limits.max_response_bytes,
-            self._now,
-            now,
-        )
-        if not self.attempts:
-            self._sent_at = now
-        self.attempts += 1
-        self.attempt.start()
+            dispatch, priority, queued_for = job.dispatch, job.priority, job.queued_for
+            assert dispatch is not None
+            engine = dispatch.engine
+        if config.settings is not self._profile.settings:
+            # A reload applies to the request, except for the prices, against which its budgets were checked.
+            self.model = model = config.settings.models.get(model.name, model)
+        upstream, limits = gateway.upstreams.by_engine[engine], config.limits
+        self.attempt = attempt = Attempt(
+            self, engine, upstream, dispatch, model.upstream_model, priority, limits.max_response_bytes,
+            self._now, now,
+        )  # fmt: skip
+        attempt.start()
 
         # The rest is not needed for sending, so it is done while the engine is already at work.
         if self._on_send is not None:
             self._on_send()
-        if self.attempts == 1:
+        if not self.attempts:
+            self._sent_at, self._expires_at = now, now + limits.max_request_duration
             self._overhead += now - self.arrived_at - queued_for
-        if self._expires_at is None:
-            self._expires_at = now + limits.max_request_duration
-            if self.attempts > 1:
-                self._expires_at = min(self._expires_at, self._latest_end())
+        elif self._expires_at is None:
+            self._expires_at = min(now + limits.max_request_duration, self._latest_end())
+        self.attempts += 1
         due = min(now + limits.upstream_header_timeout, self._expires_at, self._written_at + self._heartbeat)
         self.exchange.deadline.set(due, self._on_deadline)
-        headers = b"X-Llmflow-Priority: %d\r\nX-Llmflow-Queue-Ms: %d\r\n" % (
-            priority,
-            round(queued_for * 1000),
-        )
+        rate_limits = self.key_use.headers(self.key, now)
+        headers = _SCHEDULING_HEADERS % (priority, round(queued_for * 1000), rate_limits)
         if self._asked is not None:
             headers += b"X-Llmflow-Model: %b\r\n" % quote(model.name, safe="/:@+=,").encode()
-        if settings.expose_overhead_header:
+        if config.settings.expose_overhead_header:
             headers += b"X-Llmflow-Overhead-Ms: %.3f\r\n" % (self._overhead * 1000)
-        self._our_headers = headers + self.key_use.headers(self.key, now)
+        self._our_headers = headers
+
+    def _tokenizer_engine(self, now: float) -> Engine:
+        tried = self._failures.tried if self._failures else ()
+        try:
+            return self._gateway.admission.tokenizer_engine(self.model.name, self.key.org, tried, now)
+        except ApiError as error:
+            raise self._denied(error) from None
 
     # Deadlines and heartbeats
 
@@ -646,51 +634,31 @@ class InferenceRequest:
 
     def record(self, status: int, usage: Usage) -> Record:
         """Describe the request as it is now."""
-        key, job, tokens, now = self.key, self.job, usage.tokens, self._now()
+        key, job, attempt, tokens, prices = self.key, self.job, self.attempt, usage.tokens, self._prices
+        now, upstream, engine_wait_ms = self._now(), "", 0
         if job is None:
             pool, priority, reclaims, parked, queued_for = self.model.pool, 0, 0, False, 0.0
         else:
-            pool, priority, reclaims, parked = (
-                job.group.rules.name,
-                job.priority,
-                job.reclaims,
-                job.waited_for_budget,
-            )
-            queued_for = job.queued_for if job.queued_at is None else job.queued_for + now - job.queued_at
-        engine_wait_ms = 0
-        if self.attempt is not None and (sent := self.attempt.dispatch) is not None:
-            started = now if sent.waiting_in_engine and not sent.preempted else sent.running_since
-            if started > sent.sent_at or self.attempts > 1:
-                engine_wait_ms = max(0, round((started - self.arrived_at - queued_for) * 1000))
+            pool, priority, reclaims = job.group.rules.name, job.priority, job.reclaims
+            parked, queued_for = job.waited_for_budget, job.queued_for
+            if job.queued_at is not None:
+                queued_for += now - job.queued_at
+        if attempt is not None:
+            upstream = attempt.upstream.origin.address
+            if (sent := attempt.dispatch) is not None:
+                started = now if sent.waiting_in_engine and not sent.preempted else sent.running_since
+                if started > sent.sent_at or self.attempts > 1:
+                    engine_wait_ms = max(0, round((started - self.arrived_at - queued_for) * 1000))
+        latency_ms, queue_ms = round((now - self.arrived_at) * 1000), round(queued_for * 1000)
+        # Python would pass this many keywords through a dictionary, which takes longer than all the rest.
         return Record(
-            request_id=self.id.decode(),
-            ended_at=self._gateway.clock.time(),
-            org=key.org,
-            team=key.team,
-            project=key.project,
-            key_id=key.id,
-            owner=key.owner,
-            tags=self.tags,
-            model=self.model.name,
-            pool=pool,
-            upstream=self.attempt.upstream.origin.address if self.attempt else "",
-            tokens=tokens,
-            prices=self._prices,
-            cost=self._prices.cost(tokens),
-            estimated=usage.estimated,
-            status=status,
-            latency_ms=round((now - self.arrived_at) * 1000),
-            priority=priority,
-            borrowing=priority >= BORROWING,
-            stream=self.parsed.stream,
-            queue_ms=round(queued_for * 1000),
-            first_token_ms=self._first_token_ms,
-            attempts=self.attempts,
-            reclaims=reclaims,
-            parked=parked,
-            front_end=key.for_end_user,
-            engine_wait_ms=engine_wait_ms,
-        )
+            self.id.decode(), self._gateway.clock.time(),
+            key.org, key.team, key.project, key.id, key.owner, self.tags,
+            self.model.name, pool, upstream,
+            tokens, prices, prices.cost(tokens), usage.estimated,
+            status, latency_ms, priority, priority >= BORROWING, self.parsed.stream,
+            queue_ms, self._first_token_ms, self.attempts, reclaims, parked, key.for_end_user, engine_wait_ms,
+        )  # fmt: skip
 
     def usage(self) -> Usage:
         """Return what the request has used so far."""

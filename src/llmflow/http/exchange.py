@@ -274,18 +274,17 @@ class Exchange:
     # Answering
 
     def respond(self, status: int, headers: bytes = b"", body: bytes | bytearray = b"") -> None:
+        size, self.finished = len(body), True
         if status in _BODILESS:
-            body = b""
-        else:
-            headers = b"%bContent-Length: %d\r\n" % (headers, len(body))
-        head = self._head(status, headers)
-        self.finished = True
+            self._send(self._head(status, headers))
+            return
+        headers = b"%bContent-Length: %d\r\n" % (headers, size)
         if self.method == "HEAD":
-            self._send(head)
-        elif len(body) < COPIED_BYTES:
-            self._send(head + body)
+            self._send(self._head(status, headers))
+        elif size < COPIED_BYTES:
+            self._send(self._head(status, headers, body))
         else:
-            self._send(head)
+            self._send(self._head(status, headers))
             self._send(body)
 
     async def respond_in_parts(self, status: int, headers: bytes, parts: AsyncIterable[bytes]) -> None:
@@ -315,7 +314,7 @@ class Exchange:
             headers += b"Transfer-Encoding: chunked\r\n"
         else:
             self.keep_alive = False  # HTTP/1.0 can end a stream only by closing the connection.
-        self._send(self._head(status, headers) + self._frame(first))
+        self._send(self._head(status, headers, self._frame(first)))
         self.standing_headers = b""
 
     def write(self, data: bytes) -> None:
@@ -349,7 +348,8 @@ class Exchange:
             return b"%x\r\n%b\r\n" % (len(data), data)
         return b"" if self.method == "HEAD" else data
 
-    def _head(self, status: int, headers: bytes) -> bytes:
+    def _head(self, status: int, headers: bytes, body: bytes | bytearray = b"") -> bytes:
+        """Return the answer's head, followed by as much of the body as is to be sent with it."""
         self.status = status
         if not self._request.complete:
             self.keep_alive = False  # The rest of the body would be taken for the next request.
@@ -358,7 +358,7 @@ class Exchange:
         elif self.head.version == "1.0":
             headers += b"Connection: keep-alive\r\n"
         line = _STATUS_LINES.get(status) or b"HTTP/1.1 %d \r\n" % status
-        return b"".join((line, self._connection.date_header(), headers, self.standing_headers, b"\r\n"))
+        return b"".join((line, self._connection.date_header(), headers, self.standing_headers, b"\r\n", body))
 
 
 Handler = Callable[[Exchange], Awaitable[None] | None]

@@ -9,6 +9,7 @@ import re
 from contextlib import suppress
 from enum import Enum, auto
 from urllib.parse import unquote
+from weakref import WeakValueDictionary
 
 import httptools
 from msgspec import Struct
@@ -19,6 +20,7 @@ LINES_PER_STEP = 500  # of a chunked body: a millisecond or two, after which oth
 HEAD_BYTES_PER_STEP = 4 << 10  # likewise; few heads are longer
 PARSED_LINE_BYTES = 128  # what a header takes in memory besides its text
 SMALL_HEAD_BYTES = 8 << 10  # in memory
+LENGTH_DIGITS = 11  # the most in a known head's Content-Length
 
 _CR_LF = frozenset(b"\r\n")
 _NOT_BLANK = re.compile(rb"[^\r\n]")
@@ -29,7 +31,7 @@ _TRAILER = re.compile(rb"[\w!#$%&'*+.^`|~-]+:[\t -~\x80-\xff]*\r\n")
 
 
 class RequestHead(Struct):
-    """A request's line and headers. A connection's requests share a head if only Content-Length differs.
+    """A request's line and headers. Requests share a head if only their Content-Length differs.
 
     Header names are lower case, and repeats are joined by commas. Content-Length is left out.
     """
@@ -55,8 +57,8 @@ class IncomingRequest(Struct):
     body_fault: ApiError | None = None
 
 
-class KnownHead(Struct):
-    """The bytes of a head that was parsed before, cut around the digits of its Content-Length.
+class KnownHead(Struct, weakref=True):
+    """A head that was parsed before, and its bytes, cut around the digits of its Content-Length.
 
     On a kept connection a peer sends the same dozen headers every time, and only that number differs.
     Recognising the headers takes a fraction of the time that parsing them does.
@@ -64,26 +66,12 @@ class KnownHead(Struct):
 
     before: bytes
     after: bytes
+    head: RequestHead
 
-    @classmethod
-    def of(cls, data: bytes | bytearray, start: int, end: int) -> "KnownHead | None":
-        """Cut the head that lies between `start` and `end`. Returns None if it declares no length."""
-        length = _LENGTH.search(data, start, end)
-        return length and cls(bytes(data[start : length.start(1)]), bytes(data[length.end(1) : end]))
 
-    def match(self, data: bytes | bytearray, at: int) -> tuple[int, int] | None:
-        """If this head begins at `at`, return where it ends and the length that it declares."""
-        start = at + len(self.before)
-        stop = data.find(b"\r", start, start + 12)
-        digits = data[start:stop]
-        if (
-            stop > 0
-            and digits.isdigit()
-            and data.startswith(self.before, at)
-            and data.startswith(self.after, stop)
-        ):
-            return stop + len(self.after), int(digits)
-        return None
+# The heads that a server's connections know, by `before` and `after`. A client's many connections send the
+# same head, which takes several kilobytes once parsed, so they share it. An entry ends with its last user.
+KnownHeads = WeakValueDictionary[tuple[bytes, bytes], KnownHead]
 
 
 class _ChunkLine(Enum):
@@ -102,11 +90,11 @@ class RequestReader:
     """
 
     __slots__ = (
-        "_allowance", "_known", "_max_header_bytes", "_missing", "_next_line", "_parser", "_stopped",
-        "behind", "head_bytes", "request", "unparsed",
+        "_allowance", "_known", "_known_heads", "_max_header_bytes", "_missing", "_next_line", "_parser",
+        "_stopped", "behind", "head_bytes", "request", "unparsed",
     )  # fmt: skip
 
-    def __init__(self, max_header_bytes: int) -> None:
+    def __init__(self, max_header_bytes: int, known_heads: KnownHeads) -> None:
         self.request: IncomingRequest | None = None
         self.unparsed = bytearray()
         self.behind = False  # parsing stopped at the end of a step, and the caller must call `catch_up`
@@ -117,7 +105,8 @@ class RequestReader:
         self._allowance = 0  # what the limit leaves of the head, of a chunk's size line or of the trailers
         self._missing = 0  # bytes of the body, or of the chunk
         self._next_line: _ChunkLine | None = None
-        self._known: tuple[KnownHead, RequestHead] | None = None
+        self._known: KnownHead | None = None  # the latest head, unless another has begun since
+        self._known_heads = known_heads
 
     @property
     def in_head(self) -> bool:
@@ -127,7 +116,10 @@ class RequestReader:
         if self.unparsed:
             self.unparsed += data
             self.catch_up()
-        elif (used := self._parse(data)) < len(data):
+            return
+        known, size = self._known, len(data)
+        used = 0 if known is None or self.request is not None else self._take_known(known, data)
+        if used < size and (used := self._parse(data, used)) < size:
             self.unparsed += data[used:]
 
     def next(self) -> None:
@@ -156,16 +148,30 @@ class RequestReader:
 
     def stop(self) -> None:
         self._stopped = True
-        self._parser = None
+        self._parser = self._known = None
         self.unparsed = bytearray()
 
     def catch_up(self) -> None:
-        used = self._parse(self.unparsed)
+        used = self._parse(self.unparsed, 0)
         del self.unparsed[:used]
 
-    def _parse(self, data: bytes | bytearray) -> int:
-        """Return how many bytes were used. Each helper below returns the offset that it has reached."""
-        at, size, lines = 0, len(data), 0
+    def _take_known(self, known: KnownHead, data: bytes) -> int:
+        """If `data` begins with this head, take the head and its body. Return the number of bytes used."""
+        start = len(known.before)
+        stop = data.find(b"\r", start, start + LENGTH_DIGITS + 1)
+        if not (data.startswith(known.before) and data.startswith(known.after, stop)):
+            return 0
+        if not (digits := data[start:stop]).isdigit():
+            return 0
+        at, length = stop + len(known.after), int(digits)
+        body = data[at : at + length]
+        self._missing = missing = length - len(body)
+        self.request = IncomingRequest(known.head, length, body, not missing)
+        return at + length - missing
+
+    def _parse(self, data: bytes | bytearray, at: int) -> int:
+        """Parse from the offset `at`, and return the offset that was reached. So does each helper below."""
+        size, lines = len(data), 0
         self.behind = False
         if self._stopped:
             return size
@@ -203,16 +209,6 @@ class RequestReader:
         return at
 
     def _take_head(self, data: bytes | bytearray, at: int) -> int:
-        if self._known is not None and self._parser is None:
-            known, head = self._known
-            if (found := known.match(data, at)) and found[0] - at <= self._max_header_bytes:
-                end, length = found
-                self.request = IncomingRequest(head, length, b"", not length)
-                self._missing, self._next_line = length, None
-                return end
-        return self._parse_head(data, at)
-
-    def _parse_head(self, data: bytes | bytearray, at: int) -> int:
         if data[at] not in _CR_LF:
             blank = data.find(b"\r\n\r\n", at, at + HEAD_BYTES_PER_STEP)
             end = len(data) if blank < 0 else blank + 4
@@ -223,16 +219,17 @@ class RequestReader:
             return start.start() if start else len(data)
         whole = self._parser is None
         if self._parser is None:
-            self._parser, self._allowance = _HeadParser(), self._max_header_bytes
+            self._parser, self._allowance, self._known = _HeadParser(), self._max_header_bytes, None
         end = min(end, at + self._allowance, at + HEAD_BYTES_PER_STEP)
         self._allowance -= end - at
         self._parser.size += 2 * (end - at) + PARSED_LINE_BYTES * data.count(b"\n", at, end)
         if self._parser.size > SMALL_HEAD_BYTES:
             self.head_bytes = max(self.head_bytes, self._parser.size)
         if head := self._parser.feed(data[at:end]):
+            if whole and self._allowance >= LENGTH_DIGITS and (length := _LENGTH.search(data, at, end)):
+                around = bytes(data[at : length.start(1)]), bytes(data[length.end(1) : end])
+                self._known = self._known_heads.setdefault(around, KnownHead(*around, head))
             self._accept(head)
-            if whole and (known := KnownHead.of(data, at, end)):
-                self._known = known, head
         elif not self._allowance:
             raise self._too_large("headers")
         return end
@@ -245,7 +242,8 @@ class RequestReader:
         else:
             # llhttp has checked the digits, but allows more leading zeros than `int` does.
             length = int(head.headers.pop(b"content-length", b"").lstrip(b"0") or 0)
-            self.request = IncomingRequest(head, length, complete=not length)
+            shared = self._known.head if self._known else head
+            self.request = IncomingRequest(shared, length, complete=not length)
             self._missing, self._next_line = length, None
 
     def _take_chunk_line(self, request: IncomingRequest, data: bytes | bytearray, at: int) -> int | None:

@@ -29,7 +29,7 @@ class Router:
         self._prefixes = tuple(mounts)
         self._otherwise = otherwise
 
-    def __call__(self, exchange: Exchange) -> Awaitable[None] | None:
+    def route(self, exchange: Exchange) -> Awaitable[None] | None:
         path = exchange.path
         if path in self._routes:
             methods, handler = self._routes[path]

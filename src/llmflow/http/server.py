@@ -6,6 +6,7 @@ callback, with no task switch.
 
 import asyncio
 import logging
+import math
 import socket
 import ssl
 from collections.abc import Awaitable, Callable
@@ -22,7 +23,7 @@ from llmflow.fairness.tenants import ANONYMOUS
 from llmflow.http.acceptor import Acceptor
 from llmflow.http.exchange import LARGE_READ_BYTES, UNCOUNTED_BYTES, Exchange, Handler, Producer
 from llmflow.http.forwarded import Proxies
-from llmflow.http.reader import IncomingRequest, RequestHead, RequestReader
+from llmflow.http.reader import IncomingRequest, KnownHeads, RequestHead, RequestReader
 from llmflow.http.tls import SESSION_BYTES, Tls
 
 log = logging.getLogger(__name__)
@@ -49,6 +50,20 @@ class ServerLimits:
     read_timeout: float = 60.0
     write_timeout: float = 60.0
     idle_timeout: float = 120.0
+
+
+class DateHeader:
+    """The `Date` header, which is formatted only once a second."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._second, self._line = -math.inf, b""
+
+    def line(self) -> bytes:
+        now = self._clock.time()
+        if not 0.0 <= now - self._second < 1.0:
+            self._second, self._line = now // 1, b"Date: %b\r\n" % formatdate(now, usegmt=True).encode()
+        return self._line
 
 
 class Server:
@@ -83,8 +98,9 @@ class Server:
         self.port = 0
         self.stopping = False
         self.connections: set[Connection] = set()
+        self.known_heads = KnownHeads()
         self._emptied = asyncio.Event()
-        self._date = (0.0, b"")
+        self.date_header = DateHeader(clock).line
 
     async def start(self, host: str, port: int) -> None:
         """Listen. An empty host is every interface; port 0 is any free port, which `port` then holds."""
@@ -123,12 +139,6 @@ class Server:
         connection.account.close()
         if self.stopping and not self.connections:
             self._emptied.set()
-
-    def date_header(self) -> bytes:
-        second = self.clock.time() // 1
-        if second != self._date[0]:
-            self._date = (second, b"Date: %b\r\n" % formatdate(second, usegmt=True).encode())
-        return self._date[1]
 
     def _batch(self) -> int:
         """New connections must fit among the anonymous ones that are kept, with those of the last batch."""
@@ -172,7 +182,7 @@ class Connection(asyncio.Protocol):
         self._server = server
         self._limits = server.limits
         self._now = server.clock.monotonic
-        self._reader = RequestReader(server.limits.max_header_bytes)
+        self._reader = RequestReader(server.limits.max_header_bytes, server.known_heads)
         self._write_deadline: Deadline | None = None
         self._exchange: Exchange | None = None
         self._began = 0.0
@@ -204,16 +214,13 @@ class Connection(asyncio.Protocol):
         self._server.add(self)
 
     def data_received(self, data: bytes) -> None:
-        started, account = self._now(), self.account
+        started = self._now()
         self._reader.feed(data)
         self._advance()
-        time, request = account.group.time, self._reader.request
+        time = self.account.group.time
         time.spend(self._now() - started)
-        more_to_come = self._closing or (request is not None and request.body and not request.complete)
-        if more_to_come and (time.used_up or len(data) >= LARGE_READ_BYTES) and not self._awaits_turn:
-            self._awaits_turn = True
-            self.regulate_reading()
-            account.read_in_turn(self._read_on)
+        if time.used_up or len(data) >= LARGE_READ_BYTES:
+            self._read_the_rest_in_turn(time.used_up)
         if self._server.accounts.exceeded:
             self._server.accounts.enforce()
 
@@ -271,7 +278,7 @@ class Connection(asyncio.Protocol):
     def regulate_reading(self) -> None:
         """Stop reading the socket while too much is ahead of the handler, and start again afterwards."""
         reader, request = self._reader, self._reader.request
-        ahead = len(reader.unparsed) + (len(request.body) if request else 0)
+        ahead = len(reader.unparsed) + (0 if request is None else len(request.body))
         if not (ahead or reader.head_bytes or self._awaits_turn) and self.reading:
             return
         wanted = not self._awaits_turn and (
@@ -371,6 +378,20 @@ class Connection(asyncio.Protocol):
         if self.secure:
             size += SESSION_BYTES
         self.account.resize(size if size > UNCOUNTED_BYTES else 0)
+
+    def _read_the_rest_in_turn(self, used_up: bool) -> None:
+        """A body that a single read could have brought waits only if its tenant's turn is `used_up`."""
+        request = self._reader.request
+        more_to_come = self._closing or (
+            request is not None
+            and request.body
+            and not request.complete
+            and (used_up or not 0 < request.length <= READ_AHEAD_BYTES)
+        )
+        if more_to_come and not self._awaits_turn:
+            self._awaits_turn = True
+            self.regulate_reading()
+            self.account.read_in_turn(self._read_on)
 
     def _read_on(self) -> None:
         self._awaits_turn = False

@@ -11,14 +11,14 @@ organisation multiplies that figure by its own idle seats when its counts next c
 Invariant, in each pool and over any period: the sum of `borrowed` equals the sum of `lent` and `spare`.
 """
 
+from dataclasses import dataclass, field
 from typing import Protocol
-
-from msgspec import Struct, field
 
 ON_TIME_SECONDS = 1.0  # the guarantee: a request should start within this time
 
 
-class WaitTotals(Struct, gc=False):
+@dataclass(slots=True)
+class WaitTotals:
     """How long some requests waited to start."""
 
     requests: int = 0
@@ -35,7 +35,8 @@ class WaitTotals(Struct, gc=False):
         self.longest = max(self.longest, other.longest)
 
 
-class LendingTotals(Struct, gc=False):
+@dataclass(slots=True)
+class LendingTotals:
     """One organisation's figures in one pool. The first five are in seat-seconds."""
 
     reserved: float = 0.0
@@ -65,17 +66,19 @@ class SeatCounts(Protocol):
     background_running: int
 
 
-class PoolIntegrals(Struct, gc=False):
+@dataclass(slots=True)
+class PoolIntegrals:
     """What the meters of one pool share."""
 
     borrowed: int = 0  # seats in use beyond their organisations' reservations
     offered: int = 0  # idle seats that may be lent
-    since: float = 0.0
+    since: float = 0.0  # how far the integrals go, while seats are borrowed
     lent_per_seat: float = 0.0  # the seconds for which a seat that was always on offer has been lent
     spare_per_seat: float = 0.0  # the seconds for which a seat that was always borrowed was spare
 
 
-class OrgMeter(Struct, eq=False):
+@dataclass(slots=True, eq=False)
+class OrgMeter:
     """Integrates one organisation's seats in one pool."""
 
     _pool: PoolIntegrals
@@ -95,37 +98,41 @@ class OrgMeter(Struct, eq=False):
     def update(self, now: float) -> None:
         """Integrate up to `now` with the seats as they were, and continue with the seats as they are."""
         pool, totals, seats = self._pool, self.totals, self.seats
-        if pool.borrowed:
-            elapsed = now - pool.since
-            if pool.borrowed < pool.offered:
-                pool.lent_per_seat += elapsed * pool.borrowed / pool.offered
-            else:
-                pool.lent_per_seat += elapsed
-                pool.spare_per_seat += elapsed * (pool.borrowed - pool.offered) / pool.borrowed
-        pool.since = now
-
         elapsed, self._since = now - self._since, now
         totals.reserved += self._reserved * elapsed
         totals.used += self._used * elapsed
-        if self._borrowed:
-            totals.borrowed += self._borrowed * elapsed
-            totals.spare += self._borrowed * (pool.spare_per_seat - self._spare_per_seat)
-            pool.borrowed -= self._borrowed
-            self._borrowed = 0
-        elif pool.lent_per_seat != self._lent_per_seat:
-            totals.lent += self._offered * (pool.lent_per_seat - self._lent_per_seat)
-        self._lent_per_seat = pool.lent_per_seat
+        if pool.borrowed or pool.lent_per_seat != self._lent_per_seat:
+            self._integrate_lending(elapsed, now)
 
         self._reserved = reserved = seats.reserved
         self._used = used = seats.held - seats.not_running + seats.background_running
         offered = reserved - used
         if offered < 0:
             self._borrowed, self._spare_per_seat, offered = -offered, pool.spare_per_seat, 0
-            pool.borrowed += self._borrowed
+            pool.borrowed, pool.since = pool.borrowed + self._borrowed, now
         elif self.unlent:
             offered -= unlent_seats(self.unlent, offered)
         pool.offered += offered - self._offered
         self._offered = offered
+
+    def _integrate_lending(self, seconds: float, now: float) -> None:
+        """Add what was lent or borrowed in the last `seconds`. The organisation then borrows nothing."""
+        pool, totals = self._pool, self.totals
+        if pool.borrowed:
+            elapsed, pool.since = now - pool.since, now
+            if pool.borrowed < pool.offered:
+                pool.lent_per_seat += elapsed * pool.borrowed / pool.offered
+            else:
+                pool.lent_per_seat += elapsed
+                pool.spare_per_seat += elapsed * (pool.borrowed - pool.offered) / pool.borrowed
+        if self._borrowed:
+            totals.borrowed += self._borrowed * seconds
+            totals.spare += self._borrowed * (pool.spare_per_seat - self._spare_per_seat)
+            pool.borrowed -= self._borrowed
+            self._borrowed = 0
+        else:
+            totals.lent += self._offered * (pool.lent_per_seat - self._lent_per_seat)
+        self._lent_per_seat = pool.lent_per_seat
 
     def count_wait(self, seconds: float, guaranteed: bool, started: bool) -> None:
         """Count one request's wait, which ended with its start or with its client giving up."""

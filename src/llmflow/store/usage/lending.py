@@ -6,9 +6,9 @@ total is the sum over the ids.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import astuple, fields
 from typing import NamedTuple
 
-from msgspec.structs import astuple
 from sqlalchemy import Connection, select
 
 from llmflow.scheduler.lending import LendingTotals, WaitTotals
@@ -16,7 +16,7 @@ from llmflow.store.db.bulk import insert_new
 from llmflow.store.db.database import ROWS_PER_FETCH
 from llmflow.store.db.schema import lending
 
-_FIELDS_OF_WAITS = len(WaitTotals.__struct_fields__)
+_FIELDS_OF_WAITS = len(fields(WaitTotals))
 
 
 class DailySums(NamedTuple):
@@ -57,4 +57,4 @@ def read(connection: Connection, first_day: int, end_day: int) -> Iterator[Lendi
 
 def _figures(sums: LendingTotals) -> tuple[float, ...]:
     *seats, guaranteed, queued = astuple(sums)
-    return *seats, *astuple(guaranteed), *astuple(queued)
+    return *seats, *guaranteed, *queued

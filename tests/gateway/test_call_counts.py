@@ -84,7 +84,7 @@ async def test_calls_per_request(gateway, key, turns):
             for _ in range(REPEATS):
                 await ask()
 
-    assert 100 < counts.total() / REPEATS <= 298, counts.most_common(20)
+    assert 100 < counts.total() / REPEATS <= 286, counts.most_common(20)
     # Each is a system call: to the engine and the client, and to the journal.
     assert writes.pop("file") == REPEATS
     assert list(writes.values()) == [REPEATS, REPEATS]

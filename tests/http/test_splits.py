@@ -182,3 +182,20 @@ def test_a_longer_length_can_take_a_known_head_over_the_limit():
     fits = padded(b"POST / HTTP/1.1\r\nHost: h\r\nA: ~\r\nContent-Length: 0\r\n\r\n", LIMIT)
 
     assert read([fits, fits.replace(b": 0", b": 00")])[1][0] == 431
+
+
+def test_connections_share_a_head_only_if_it_is_the_same_and_only_while_they_last():
+    def reading(key, body):
+        reader = RequestReader(LIMIT, heads)
+        reader.feed(post(body, headers=b"Key: %b\r\n" % key))
+        return reader
+
+    heads = KnownHeads()
+    readers = [reading(b"a", b"short"), reading(b"a", b"somewhat longer"), reading(b"b", b"short")]
+
+    first, same, other = (reader.request for reader in readers)
+    assert (first.body, same.body) == (b"short", b"somewhat longer")
+    assert first.head is same.head
+    assert (same.head.headers[b"key"], other.head.headers[b"key"]) == (b"a", b"b")
+    readers.clear()
+    assert not heads

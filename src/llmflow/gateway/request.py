@@ -26,9 +26,7 @@ from msgspec.structs import replace
 
 from llmflow.apis.api import Api
 from llmflow.apis.error_format import ErrorFormat
-from llmflow.apis.openai import DONE
 from llmflow.apis.parsed_request import ParsedRequest
-from llmflow.apis.streams import data_event
 from llmflow.apis.usage import NO_USAGE, BadAnswer, TooLarge, Usage
 from llmflow.clock import Clock
 from llmflow.config.settings import FallbackReason, Model
@@ -36,10 +34,11 @@ from llmflow.domain.keys import Key, request_tags
 from llmflow.domain.ledger import Ledger
 from llmflow.domain.rate_limits import KeyUse
 from llmflow.domain.records import Record
-from llmflow.errors import CLIENT_LEFT, ApiError, internal_error, no_such_model, shutting_down
+from llmflow.errors import ApiError, internal_error, no_such_model, shutting_down
 from llmflow.fairness.accounts import Accounts
 from llmflow.gateway.accounting.recorder import Recorder
 from llmflow.gateway.admission import DENIAL_REASONS, Admission
+from llmflow.gateway.answers import begin_stream, send_answer, send_error, send_heartbeat
 from llmflow.gateway.attempt import Attempt
 from llmflow.gateway.auth import Authenticator
 from llmflow.gateway.availability import Availability
@@ -51,7 +50,7 @@ from llmflow.gateway.parser import Parser
 from llmflow.gateway.replicas.coordinator import Coordinator
 from llmflow.gateway.retry import Failures, Remedy, choose_remedy, may_have_ended
 from llmflow.http.client import ConnectionFailed, TransportError
-from llmflow.http.exchange import JSON, Exchange
+from llmflow.http.exchange import Exchange
 from llmflow.scheduler.engine import Engine
 from llmflow.scheduler.fairshare import BORROWING
 from llmflow.scheduler.job import QUEUED, SEND, Job, Order
@@ -63,11 +62,8 @@ log = logging.getLogger(__name__)
 UNSERVED = "no upstream could serve the request"
 UNREADABLE = "upstream response unreadable or too large"
 CUT_BY_THE_END = "send the request again, since the engine ended during this answer, which is not billed"
-HEARTBEAT = b": keep-alive\n\n"
 _SCHEDULING_HEADERS = b"X-Llmflow-Priority: %d\r\nX-Llmflow-Queue-Ms: %d\r\n%b"
 _NO_RETRY = b"x-should-retry: false\r\n"  # OpenAI's and Anthropic's SDKs obey it.
-_UNBUFFERED = b"X-Accel-Buffering: no\r\n"
-_EVENT_STREAM = b"Content-Type: text/event-stream\r\nCache-Control: no-cache\r\n" + _UNBUFFERED
 
 
 @dataclass(slots=True, kw_only=True)
@@ -385,14 +381,14 @@ class InferenceRequest:
         attempt.start()
 
         # The rest is not needed for sending, so it is done while the engine is already at work.
-        if self._on_send is not None:
-            self._on_send()
         if not self.attempts:
             self._sent_at, self._expires_at = now, now + limits.max_request_duration
             self._overhead += now - self.arrived_at - queued_for
         elif self._expires_at is None:
             self._expires_at = min(now + limits.max_request_duration, self._latest_end())
         self.attempts += 1
+        if self._on_send is not None:
+            self._on_send()
         due = min(now + limits.upstream_header_timeout, self._expires_at, self._written_at + self._heartbeat)
         self.exchange.deadline.set(due, self._on_deadline)
         rate_limits = self.key_use.headers(self.key, now)
@@ -416,23 +412,24 @@ class InferenceRequest:
         """Return when the present wait runs out, and the setting that says so."""
         attempt, job = self.attempt, self.job
         if attempt is not None and attempt.owner is not None and self._expires_at is not None:
-            head_due = (
-                attempt.started_at + self._gateway.config.current.settings.limits.upstream_header_timeout
-            )
+            head_due = attempt.started_at + self._gateway.config.current.limits.upstream_header_timeout
             if not attempt.status and head_due < self._expires_at:
                 return head_due, "upstream_header_timeout"
             return self._expires_at, "max_request_duration"
-        if job is not None and job.queued_at is not None and not self.background:
-            due = job.queued_at + job.group.rules.max_wait - job.queued_for
+        if job is not None and job.queued_at is not None:
+            due = job.queued_at + self._max_wait() - job.queued_for
             return min(due, self._latest_end()), "max_wait"
         return self._latest_end(), "max_request_duration"
 
     def _latest_end(self) -> float:
         """Return when the request must have ended, however often it is called back and sent again."""
+        return self.arrived_at + self._max_wait() + self._gateway.config.current.limits.max_request_duration
+
+    def _max_wait(self) -> float:
+        """Return the seconds that the request may spend in the queue, over all its waits."""
         if self.background:
             return math.inf
-        max_wait = self.job.group.rules.max_wait if self.job else 0.0
-        return self.arrived_at + max_wait + self._gateway.config.settings().limits.max_request_duration
+        return self.job.group.rules.max_wait if self.job else 0.0
 
     def _set_deadline(self) -> None:
         """The engine's headers and tokens do not move the timer: `_on_deadline` checks what is really due."""
@@ -456,14 +453,11 @@ class InferenceRequest:
             self._abort(ApiError(503 if gave_way else 502, f"{UNSERVED}: {setting} has passed"))
 
     def _keep_alive(self, now: float) -> None:
-        """Send a stream's client a comment after each silence. The first one fixes the status at 200."""
+        """Send a stream's client a comment after each silence."""
         if self.attempt is not None and self.attempt.relayed_at is not None:
             self._written_at = max(self._written_at, self.attempt.relayed_at)
         if now >= self._written_at + self._heartbeat:
-            if self.exchange.started:
-                self.exchange.write(HEARTBEAT)
-            else:
-                self.exchange.start(200, _EVENT_STREAM, HEARTBEAT)
+            send_heartbeat(self.exchange)
             self._written_at = now
 
     def _on_interrupt(self) -> None:
@@ -500,9 +494,11 @@ class InferenceRequest:
     # The attempt's events
 
     def on_first_output(self, events: bytes) -> None:
-        gateway, job = self._gateway, self.job
+        gateway, job, attempt = self._gateway, self.job, self.attempt
         assert job is not None
-        self._begin_stream(events)
+        assert attempt is not None
+        begin_stream(self.exchange, attempt, self._our_headers, events)
+        self._our_headers = attempt.headers = b""  # Thousands of streams may stay open for minutes.
         if not self.api.generates:
             return  # The events are the start of a long answer, which the engine has finished.
         now = self._now()
@@ -572,7 +568,7 @@ class InferenceRequest:
             engines=scheduler.serving(self.model.name),
             has_fallback=fallback is not None,
             queued_for=job.queued_for if job else 0.0,
-            max_wait=math.inf if self.background else job.group.rules.max_wait if job else 0.0,
+            max_wait=self._max_wait(),
             engine_ended=awaits_successor,
         )
         self._failures = failures if remedy is Remedy.RETRY else None
@@ -696,9 +692,13 @@ class InferenceRequest:
             if self.attempts and job is not None and (status < 300 or not self.background):
                 stored = record
                 gateway.recorder.add(record)
-            if error is not None and error.status == 502 and record.tokens.prompt and not exchange.started:
-                error.headers += _NO_RETRY  # A retry would meet the same limit, and be charged again.
-            self._reply(error)
+            if error is None:
+                assert attempt is not None
+                send_answer(exchange, attempt, self._our_headers, self._error_format)
+            else:
+                if error.status == 502 and record.tokens.prompt and not exchange.started:
+                    error.headers += _NO_RETRY  # A retry would meet the same limit, and be charged again.
+                send_error(exchange, error, self._error_format)
             if attempt is not None:
                 self._learn(attempt, record, served=engine_done and error is None)
         except Exception:
@@ -762,39 +762,6 @@ class InferenceRequest:
             if prices.cached < prices.input and self.parsed.prompt_runs == 1:
                 estimator.prompts.remember(self._profile.sender, self.parsed, counted.prompt, now)
 
-    def _reply(self, error: ApiError | None) -> None:
-        """Send the answer or its end. After a heartbeat, headers go as a comment and errors as events."""
-        exchange, attempt = self.exchange, self.attempt
-        if error is not None:
-            exchange.error = error
-            if error.status == CLIENT_LEFT:
-                return
-            if exchange.status:
-                exchange.end(_as_comment(error.headers) + self._error_format().event(error))
-            else:
-                exchange.refuse(error)
-            return
-        assert attempt is not None
-        status, headers, body = attempt.status, attempt.headers, attempt.body
-        if attempt.relay is not None:
-            if attempt.relayed_at is None:
-                self._begin_stream(b"")
-            failure = attempt.relay.error  # The engine's own event might not make an SDK raise.
-            exchange.end(
-                self._error_format().upstream_event(status, failure) if failure else attempt.relay.last_event
-            )
-        elif exchange.status:
-            last = (
-                data_event(bytes(body)) + DONE
-                if status < 300
-                else self._error_format().upstream_event(status, bytes(body))
-            )
-            exchange.end(_as_comment(self._our_headers) + last)
-        elif status >= 400 and (reworded := self._error_format().upstream_body(status, bytes(body))):
-            exchange.respond(status, self._our_headers + JSON, reworded)
-        else:
-            exchange.respond(status, self._our_headers + headers, body)
-
     def _error_format(self) -> ErrorFormat:
         relay = self.attempt and self.attempt.relay
         return self.api.error_format(
@@ -804,18 +771,6 @@ class InferenceRequest:
             created_at=int(self._gateway.clock.time()),
             sequence_number=relay.next_number if relay else 0,
         )
-
-    def _begin_stream(self, events: bytes) -> None:
-        assert self.attempt is not None
-        if self.exchange.started:
-            self.exchange.write(_as_comment(self._our_headers) + events)
-        else:
-            self.exchange.start(200, self._our_headers + self.attempt.headers + _UNBUFFERED, events)
-        self._our_headers = self.attempt.headers = b""  # Thousands of streams may stay open for minutes.
-
-
-def _as_comment(headers: bytes) -> bytes:
-    return b"".join(b": %b\n" % line for line in headers.splitlines()) + b"\n" if headers else b""
 
 
 def _waited_too_long(job: Job) -> ApiError:

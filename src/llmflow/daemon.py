@@ -33,20 +33,40 @@ PINGS_PER_WATCHDOG = 4
 
 
 def migrate_in_child(store: StoreSettings) -> None:
-    """Bring a SQLite store up to date in a child process. Call this before any thread is started.
+    """Bring a SQLite store up to date in a child process, or raise `OperatorError`. Call before any thread.
 
-    Migrating loads 12 MB of libraries, which this process would keep for good. If the child fails, the
-    gateway's own attempt reports why. PostgreSQL is left out, since a start must not wait for it twice.
+    Migrating loads 12 MB of libraries, which this process would keep for good. If the child cannot start or
+    is killed, the gateway migrates the store itself. PostgreSQL is left out, since a gateway starts even
+    while that server is unreachable.
     """
+    if store.kind != "sqlite":
+        return
+    with suppress(OSError):
+        failure, report = multiprocessing.Pipe(duplex=False)
+        with failure, report:
+            context = multiprocessing.get_context("fork")
+            child = context.Process(target=_migrate, args=(store, report.send), daemon=True)
+            child.start()
+            child.join()
+            if failure.poll():
+                raise OperatorError(failure.recv())
 
-    def migrate() -> None:
-        with suppress(OperatorError):
-            open_database(store, read_only=False).close()
 
-    if store.kind == "sqlite":
-        child = multiprocessing.get_context("fork").Process(target=migrate)
-        child.start()
-        child.join()
+def _migrate(store: StoreSettings, report_failure: Callable[[str], None]) -> None:
+    """The child's main function. The child ends with its parent, and SQLite then undoes a half migration."""
+
+    def exit_with_parent() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        parent.join()
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches both processes, and the parent answers it.
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+    try:
+        open_database(store, read_only=False).close()
+    except OperatorError as error:
+        report_failure(str(error))
 
 
 async def run_until_stopped(

@@ -22,7 +22,10 @@ def hanging(descriptor, data):
         print("hung", flush=True)
         threading.Event().wait()
     return write(descriptor, data)
-os.write, sqlite.SqliteDatabase.close = hanging, lambda self: threading.Event().wait()
+def close(self, gateway=os.getpid()):
+    if os.getpid() == gateway:  # The child that migrates closes the store too, before the start.
+        threading.Event().wait()
+os.write, sqlite.SqliteDatabase.close = hanging, close
 cli.main()
 """
 

@@ -6,7 +6,7 @@ import gzip
 import json
 import os
 import signal
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from fractions import Fraction
 
@@ -20,8 +20,9 @@ from llmflow.fairness.tenants import current_tenant
 from llmflow.gateway import parser
 from llmflow.gateway.local import InternalRequest
 from llmflow.gateway.request import InferenceRequest
+from llmflow.http.exchange import Exchange
 from tests.gateway.test_large_bodies import child_pids, has_unread_input, large
-from tests.http.wire import turns
+from tests.http.wire import post, turns
 from tests.support.clock import until
 from tests.support.gateway import CHAT, model, settings
 from tests.support.signals import freeze
@@ -214,21 +215,57 @@ def allocate(connection, size):
     return len(bytes(size))
 
 
-async def test_a_refused_body_is_freed_without_a_garbage_collection(gateway, key):
+@contextmanager
+def without_garbage_collection():
+    """Yield a function that counts the requests, parsed or not, that have come since and are still alive."""
+
     def alive():
-        return sum(isinstance(each, InferenceRequest) for each in gc.get_objects())
+        return sum(isinstance(each, Exchange | InferenceRequest) for each in gc.get_objects())
 
     gc.collect()
     gc.disable()
     try:
         before = alive()
+        yield lambda: alive() - before
+    finally:
+        gc.enable()
+
+
+async def test_a_refused_body_is_freed_without_a_garbage_collection(gateway, key):
+    with without_garbage_collection() as alive:
         for fields in {"model": "unknown"}, {"n": 10**6}:
             for body in json.dumps(CHAT | fields).encode(), large(CHAT | fields):
                 assert (await gateway.post(key, PATH, gzip.compress(body), GZIP)).status_code in (400, 404)
         await turns()
-        assert alive() == before
-    finally:
-        gc.enable()
+        assert alive() == 0
+
+
+async def test_a_request_over_its_keys_limit_is_freed_without_a_garbage_collection(gateway):
+    key = await gateway.new_key(rpm=1)
+    with without_garbage_collection() as alive:
+        assert [(await gateway.chat(key)).status_code for _ in range(3)] == [200, 429, 429]
+        await turns()
+        assert alive() == 0
+
+
+async def test_a_batchs_refused_line_is_freed_without_a_garbage_collection(gateway):
+    key_id = (await gateway.admin("POST", "/keys", {"team": "a"})).json()["id"]
+    with without_garbage_collection() as alive:
+        line = InternalRequest(gateway.gateway.services, APIS[0], key_id, b"{}", b"line")
+        await line.run(background=True)
+        assert line.exchange.status == 400
+        del line
+        await turns()
+        assert alive() == 0
+
+
+async def test_an_upload_that_is_broken_off_is_freed_without_a_garbage_collection(gateway, key):
+    with without_garbage_collection() as alive:
+        _, writer = await asyncio.open_connection("127.0.0.1", gateway.port)
+        writer.write(post(b"x" * 200_000, PATH.encode(), b"Authorization: Bearer %b\r\n" % key.encode())[:-1])
+        await until(alive)
+        writer.close()
+        await until(lambda: not alive())
 
 
 async def test_a_ninth_organisation_does_not_wait_for_the_first_ones_parser(start_gateway, upstream):

@@ -14,11 +14,11 @@ from datetime import UTC, datetime
 import msgspec
 
 from llmflow.clock import Clock
+from llmflow.config.settings import Model
 from llmflow.domain.cost import NANO
 from llmflow.domain.keys import Key
 from llmflow.domain.records import Record
 from llmflow.errors import CLIENT_LEFT, OperatorError
-from llmflow.gateway.request import InferenceRequest
 from llmflow.http.exchange import Exchange
 
 log = logging.getLogger(__name__)
@@ -140,8 +140,8 @@ class AccessLog:
         match subject:
             case Record():
                 line |= _tenant(subject, subject.key_id) | _outcome(subject)
-            case InferenceRequest(key=key):
-                line |= _tenant(key, key.id) | {"model": subject.model.name}
+            case Key() as key, Model() as model:
+                line |= _tenant(key, key.id) | {"model": model.name}
             case Key():
                 line |= _tenant(subject, subject.id)
         self.file.add(msgspec.json.encode(line))

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from llmflow.clock import Clock
+from llmflow.config.settings import Model
 from llmflow.domain.cost import Prices, Tokens
 from llmflow.domain.keys import Key
 from llmflow.domain.records import Record
 from llmflow.errors import CLIENT_LEFT
-from llmflow.gateway.request import InferenceRequest
 from llmflow.http.exchange import Exchange
 
 MAX_PER_SENDER = 100  # so that a script in a loop pushes out nobody else's
@@ -40,7 +40,7 @@ class Refusals:
         match exchange.subject:
             case Record() as record:
                 pass
-            case InferenceRequest(key=key, model=model):
+            case Key() as key, Model() as model:
                 record = self._record(exchange, error.status, key, model.name, model.pool)
             case Key() as key if exchange.method == "POST":
                 record = self._record(exchange, error.status, key, "", "")

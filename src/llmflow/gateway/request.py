@@ -112,7 +112,7 @@ class InferenceRequest:
 
     A `background` request is a line of a batch. It waits without a time limit, never falls back, has the
     batch prices, and is charged only for a successful answer, since its batch may send it again under the
-    same id. `on_send` is called at each attempt.
+    same id. `on_send` is called at each attempt. `overhead` is the seconds that finding the key has taken.
     """
 
     __slots__ = (
@@ -184,7 +184,7 @@ class InferenceRequest:
         gateway, api, exchange = self._gateway, self.api, self.exchange
         key, parsed, model = self.key, self.parsed, self.model
         admission, now = gateway.admission, self._now()
-        exchange.subject = self
+        exchange.subject = key, model  # Naming this object would make a cycle, which keeps a refused body.
         if exchange.interruption is not None:
             raise exchange.interruption
         if model.name in gateway.upstreams.restrictions and (

@@ -129,6 +129,7 @@ class _NoConnection:
         if not isinstance(error, ApiError):
             log.error("request failed", exc_info=error)
             error = internal_error()
+        error.__traceback__ = error.__context__ = None  # Their frames would keep a body until a collection.
         if self._exchange is not None and not self._exchange.started:
             self._exchange.refuse(error)
         self.release()

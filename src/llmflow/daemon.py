@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import multiprocessing
 import os
 import signal
 import socket
@@ -11,7 +10,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -21,52 +19,15 @@ from llmflow.app import Gateway
 from llmflow.clock import Clock
 from llmflow.config.load import Loaded
 from llmflow.config.memory import MemoryPlan
-from llmflow.config.settings import Settings, StoreSettings
-from llmflow.errors import ApiError, OperatorError
+from llmflow.config.settings import Settings
+from llmflow.errors import ApiError
 from llmflow.store.db.file_systems import danger_of
-from llmflow.store.db.opening import open_database
+from llmflow.store.migration_process import migrate_in_child
 
 log = logging.getLogger(__name__)
 
 STOP_SECONDS = 28.0  # after `shutdown_grace`; more than the stop's own waits together
 PINGS_PER_WATCHDOG = 4
-
-
-def migrate_in_child(store: StoreSettings) -> None:
-    """Bring a SQLite store up to date in a child process, or raise `OperatorError`. Call before any thread.
-
-    Migrating loads 12 MB of libraries, which this process would keep for good. If the child cannot start or
-    is killed, the gateway migrates the store itself. PostgreSQL is left out, since a gateway starts even
-    while that server is unreachable.
-    """
-    if store.kind != "sqlite":
-        return
-    with suppress(OSError):
-        failure, report = multiprocessing.Pipe(duplex=False)
-        with failure, report:
-            context = multiprocessing.get_context("fork")
-            child = context.Process(target=_migrate, args=(store, report.send), daemon=True)
-            child.start()
-            child.join()
-            if failure.poll():
-                raise OperatorError(failure.recv())
-
-
-def _migrate(store: StoreSettings, report_failure: Callable[[str], None]) -> None:
-    """The child's main function. The child ends with its parent, and SQLite then undoes a half migration."""
-
-    def exit_with_parent() -> None:
-        parent = multiprocessing.parent_process()
-        assert parent is not None
-        parent.join()
-        os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches both processes, and the parent answers it.
-    threading.Thread(target=exit_with_parent, daemon=True).start()
-    try:
-        open_database(store, read_only=False).close()
-    except OperatorError as error:
-        report_failure(str(error))
 
 
 async def run_until_stopped(
@@ -82,7 +43,9 @@ async def run_until_stopped(
     # While a store thread holds the GIL, every callback of a stream waits for this long. The default is 5 ms.
     sys.setswitchinterval(0.001)
 
-    gateway = await Gateway.start(settings, Clock())
+    clock = Clock()
+    await migrate_in_child(settings.store, clock)
+    gateway = await Gateway.start(settings, clock)
     gateway.reloader.read = read_config
     _warn_of_unsafe_disks(gateway)
     if (available := process.available_memory()) < MemoryPlan.of(settings.limits).total_bytes:

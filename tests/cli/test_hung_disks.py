@@ -22,10 +22,8 @@ def hanging(descriptor, data):
         print("hung", flush=True)
         threading.Event().wait()
     return write(descriptor, data)
-def close(self, gateway=os.getpid()):
-    if os.getpid() == gateway:  # The child that migrates closes the store too, before the start.
-        threading.Event().wait()
-os.write, sqlite.SqliteDatabase.close = hanging, close
+os.write = hanging
+sqlite.SqliteDatabase.close = lambda self: os.path.exists(self.settings.path) and threading.Event().wait()
 cli.main()
 """
 

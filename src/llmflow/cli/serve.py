@@ -31,8 +31,7 @@ def serve(config: str) -> None:
         log.warning("%s", warning)
 
     # The slowest import waits until the file is known to be valid.
-    from llmflow.daemon import migrate_in_child, run_until_stopped
+    from llmflow.daemon import run_until_stopped
 
-    migrate_in_child(loaded.settings.store)
     if not uvloop.run(run_until_stopped(loaded.settings, partial(load, config), click.echo)):
         sys.exit(1)

@@ -141,7 +141,9 @@ def journal_hangs(site):
     hangs = site.log().count("the disk has not answered")
     (site.folder / HUNG_DISK).touch()
     wait_until("the gateway notices", lambda: site.log().count("the disk has not answered") > hangs)
-    site.until("the store has every record", lambda now: not now["accounting_queue_length"])
+    then = site.metrics()  # The clients go on, so on a busy machine the queue is never empty.
+    so_far = then["accounting_written_total"] + then["accounting_queue_length"]
+    site.until("the store has later records", lambda now: now["accounting_written_total"] > so_far)
     yield
     (site.folder / HUNG_DISK).unlink()
     _until_journal_has_caught_up(site)

@@ -85,6 +85,7 @@ class Polling(Queueing):
                 carry_out=self._carry_out,
                 on_ranks_changed=self._follow_ranks,
                 on_restart=upstream.readings.record_restart,
+                on_reading=lambda: None,
             )
             clock.run(poller.run())
 

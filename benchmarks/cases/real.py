@@ -104,16 +104,17 @@ def rows() -> Iterator[Row]:
             intact,
         )
 
-    with tempfile.TemporaryDirectory() as folder:
+    # The SDK closes a dropped client later, on the loop that the client has used.
+    with tempfile.TemporaryDirectory() as folder, asyncio.Runner() as runner:
         with real_vllm.chat_server(Path(folder, "stock.log")) as stock:
-            ours, _, intact = asyncio.run(through_gateway(engine(stock), stream=False))
-            whole, streamed = (asyncio.run(priorities_only(engine(stock), stream=s)) for s in (False, True))
+            ours, _, intact = runner.run(through_gateway(engine(stock), stream=False))
+            whole, streamed = (runner.run(priorities_only(engine(stock), stream=s)) for s in (False, True))
         case, figure = "Real vLLM, full of borrowers that are not streamed", "owner's first token"
         yield Row(case, figure, f"{whole:.2f} s", f"{ours:.2f} s", "1.00 s", ours <= 1)
         yield intactness(intact)
 
         with real_vllm.chat_server(Path(folder, "plugin.log"), plugin=True) as yielding:
-            ours, idle, intact = asyncio.run(through_gateway(engine(yielding), stream=True))
+            ours, idle, intact = runner.run(through_gateway(engine(yielding), stream=True))
         case = "Real vLLM, streamed borrowers, with the plug-in"
         yield Row(
             case, figure, f"{streamed:.2f} s", f"{ours:.2f} s", f"5 x {idle:.2f} s idle", ours <= 5 * idle

@@ -129,15 +129,17 @@ def test_a_kept_slot_is_soon_lent_again_and_later_the_line_comes_back():
     assert site.engines[0].inflight > 8
 
 
-def test_a_borrower_that_waits_in_the_engine_is_not_the_one_closed():
+def test_borrowers_that_seem_to_wait_go_back_with_the_victim_since_one_may_have_its_slot():
     site, running = full()
-    site.ask_many(2, "Z")
+    waiting = site.ask_many(2, "Z")
     site.read(4, waiting=2)
     site.ask("B")
 
     site.read(4, waiting=3, after=0.5)
 
-    assert site.recalled == [running[-1]]
+    assert site.recalled == [*waiting, running[-1]]
+    assert [job.reclaims for job in site.recalled] == [0, 0, 1]
+    assert not any(job.engine for job in site.recalled)
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,11 @@ A borrower that has only waited in an engine is also called back, which loses no
 better priority when a within-share seat frees, or queued again when vLLM's waiting queue is longer than
 necessary.
 
+The gauges tell how many requests wait, but not which, and requests that are sent together can reach the
+engine in any order. So a victim may really be waiting, while a borrower that seems to wait has its slot. No
+reading would show that closing the victim has freed nothing. When victims are closed for slots, the
+borrowers that seem to wait are therefore called back with them.
+
 Background jobs, the lines of batches, are the first victims, whatever their organisation and whatever the
 pool's `reclaim`. They alone are also closed for a request that is not guaranteed, after the same wait, and
 when other requests have taken their engine past its `max_inflight`. They are reclaimed any number of times.
@@ -103,7 +108,7 @@ class Reclaimer:
     def close(self, victim: Dispatch, now: float) -> list[Order]:
         """Take a borrower's seats. A remote job gets no order: its replica closes it and counts the loss."""
         job: Job = victim.job
-        if not job.remote:
+        if not job.remote and not _has_only_waited(victim):
             account = job.reservation.account
             account.reclaims += 1
             account.lost_seat_seconds += _work_done(victim, now) * victim.seats / victim.sequences
@@ -126,6 +131,7 @@ class Reclaimer:
         victims, helped, stranded = _plan(engine, now)
         if victims and engine.out_of_slots:
             engine.reclaim_cooldown.begin(engine.concurrency.peak, now)
+            victims = [*_mistakable_for(victims, engine, helped), *victims]
         elif victims:  # the victims' KV cache goes to fewer, longer prompts
             engine.shrink(
                 sum(each.running for each in victims) - sum(each.waiting_sequences for each in helped)
@@ -188,14 +194,30 @@ def _needed_as_victim(borrower: Dispatch) -> bool:
     return len(engine.borrowers) <= sum(each.guaranteed for each in engine.queue.waiting)
 
 
-def _can_be_called_back(dispatch: Dispatch, now: float) -> bool:
-    """Whether this is a local borrower that has surely done nothing but wait in its engine."""
+def _has_only_waited(dispatch: Dispatch) -> bool:
+    """Whether this is a borrower that, by the estimate, has done nothing but wait in its engine."""
     touched = dispatch.streaming or dispatch.may_have_run or dispatch.engine_done
     # With `preemption_slots`, a prompt takes many steps, and the estimate cannot tell those from a wait.
     touched = touched or dispatch.engine.headroom is not None
-    local_borrower = not (dispatch.within_share or dispatch.remote)
-    waited = dispatch.waiting_in_engine and now - dispatch.sent_at >= CALL_BACK_AFTER
-    return waited and local_borrower and not touched
+    return dispatch.waiting_in_engine and not (dispatch.within_share or touched)
+
+
+def _can_be_called_back(dispatch: Dispatch, now: float) -> bool:
+    """Whether this is a local borrower that has surely done nothing but wait in its engine."""
+    return not dispatch.remote and now - dispatch.sent_at >= CALL_BACK_AFTER and _has_only_waited(dispatch)
+
+
+def _mistakable_for(victims: list[Dispatch], engine: Engine, helped: list[Dispatch]) -> list[Dispatch]:
+    """Return the borrowers that seem to wait, but may have the slot that a victim seems to have."""
+    only_background = all(victim.job.background for victim in victims)
+    return [
+        each
+        for each in engine.queue.waiting
+        if each.waiting_in_engine
+        and not (each.within_share or each.preempted or each.streaming or each.engine_done or each in helped)
+        and (each.job.background or not only_background)
+        and routing.may_be_closed(each)
+    ]
 
 
 def _record_waits(engine: Engine, now: float) -> None:

@@ -42,10 +42,12 @@ class Prices(Struct, frozen=True, gc=False):
 
     def cost(self, tokens: Tokens) -> int:
         """Return the cost in nano-GPU-hours, rounded once, half up."""
-        exact = tokens.prompt * self.input + tokens.completion * self.output
-        if tokens.cached:
-            exact -= tokens.cached * (self.input - self.cached)
-        return (exact + 500_000) // MILLION
+        exact = (
+            (tokens.prompt - tokens.cached) * self.input
+            + tokens.cached * self.cached
+            + tokens.completion * self.output
+        )
+        return (exact + MILLION // 2) // MILLION
 
 
 def decayed(amount: float, elapsed: float, half_life: float) -> float:

@@ -49,15 +49,13 @@ class GatewayConfig:
     limits: Limits  # those of `settings`, which every request reads
     isolation: Isolation
     tags_header: bytes | None  # the request header that names tags, in lower case
-    allowed_tags: frozenset[str]
     _profiles: dict[tuple[str, str], KeyProfile] = field(default_factory=dict)
 
     @classmethod
     def of(cls, settings: Settings) -> "GatewayConfig":
         isolation = Isolation(settings.cache_isolation, settings.cache_salt_key or settings.master_key)
-        tags = settings.tags
-        header, allowed = (tags.header.lower().encode(), tags.allowed) if tags else (None, frozenset())
-        return cls(settings, settings.limits, isolation, header, allowed)
+        tags_header = settings.tags.header.lower().encode() if settings.tags else None
+        return cls(settings, settings.limits, isolation, tags_header)
 
     def profile(self, key: Key) -> KeyProfile:
         profile = self._profiles.get((key.id, key.owner))

@@ -155,7 +155,8 @@ class InferenceRequest:
         model, self.payer = profile[parsed.model]
         self.model, self.tags = model, key.tags
         if config.tags_header and (named := exchange.headers.get(config.tags_header)):
-            self.tags = request_tags(key, named, config.allowed_tags)
+            assert config.settings.tags is not None
+            self.tags = request_tags(key, named, config.settings.tags.allowed)
             self.payer = (*self.payer[:5], self.tags, model.name)
         self._prices = model.batch_prices if background else model.prices
         self._asked = model if model.fallbacks and api.scheduled and not background else None
@@ -184,7 +185,8 @@ class InferenceRequest:
         gateway, api, exchange = self._gateway, self.api, self.exchange
         key, parsed, model = self.key, self.parsed, self.model
         admission, now = gateway.admission, self._now()
-        exchange.subject = key, model  # Naming this object would make a cycle, which keeps a refused body.
+        # The request itself as the subject would be a reference cycle, which keeps a refused body in memory.
+        exchange.subject = key, model
         if exchange.interruption is not None:
             raise exchange.interruption
         if model.name in gateway.upstreams.restrictions and (

@@ -11,7 +11,7 @@ IDS_AT_ONCE = 256  # Their random parts take one system call.
 
 
 def request_ids(clock: Clock) -> Iterator[bytes]:
-    """Ids begin with the time. Wholly random ids would scatter over the store's index, at twice the cost."""
+    """Yield ids that begin with the time, since wholly random ids take twice as long to index."""
     while True:
         for random in hexlify(os.urandom(RANDOM_BYTES * IDS_AT_ONCE), b" ", RANDOM_BYTES).split():
             yield b"llmf-%08x%b" % (int(clock.time()), random)

@@ -380,7 +380,10 @@ class Connection(asyncio.Protocol):
         self.account.resize(size if size > UNCOUNTED_BYTES else 0)
 
     def _read_the_rest_in_turn(self, used_up: bool) -> None:
-        """A body that a single read could have brought waits only if its tenant's turn is `used_up`."""
+        """Pause the socket until its tenant's next turn on the loop, if more of a body is to come.
+
+        A body of at most `READ_AHEAD_BYTES` is paused only if the tenant has `used_up` its present turn.
+        """
         request = self._reader.request
         more_to_come = self._closing or (
             request is not None

@@ -29,7 +29,7 @@ MAX_KEYS = 10_000  # that a team remembers; each person behind a front end count
 
 # All usage in a pool is expressed as of one moment, so a charge touches only one account, and equal accounts
 # stay equal. That moment is advanced before the weight of a new charge exceeds 2 to this power.
-_REBASE_HALF_LIVES = 16.0
+_REBASE_HALF_LIVES = 16
 
 
 def within_share_priority(*, batch: bool, waits: bool) -> int:
@@ -104,11 +104,10 @@ class FairShare:
 
     def charge(self, account: Account, team: Team, cost: float, tokens: float, now: float) -> None:
         """Add a finished request's usage. `cost` is in nano-GPU-hours."""
-        half_lives = (now - self._usage_as_of) / self._half_life
-        if half_lives > _REBASE_HALF_LIVES:
+        if now - self._usage_as_of > _REBASE_HALF_LIVES * self._half_life:
             self.decay_to(now)
-        weight = 2.0**half_lives if 0.0 < half_lives <= _REBASE_HALF_LIVES else 1.0
-        usage, other_usage = weight * cost / NANO, weight * tokens / MILLION
+        remaining = decayed(1.0, now - self._usage_as_of, self._half_life)
+        usage, other_usage = cost / NANO / remaining, tokens / MILLION / remaining
         if self._counts_tokens:
             usage, other_usage = other_usage, usage
         account.usage += usage

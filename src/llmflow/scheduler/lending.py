@@ -116,7 +116,7 @@ class OrgMeter:
         self._offered = offered
 
     def _integrate_lending(self, seconds: float, now: float) -> None:
-        """Add what was lent or borrowed in the last `seconds`. The organisation then borrows nothing."""
+        """Add the organisation's lending and borrowing of the last `seconds`, and reset `_borrowed`."""
         pool, totals = self._pool, self.totals
         if pool.borrowed:
             elapsed, pool.since = now - pool.since, now

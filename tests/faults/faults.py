@@ -142,8 +142,10 @@ def journal_hangs(site):
     (site.folder / HUNG_DISK).touch()
     wait_until("the gateway notices", lambda: site.log().count("the disk has not answered") > hangs)
     then = site.metrics()  # The clients go on, so on a busy machine the queue is never empty.
-    so_far = then["accounting_written_total"] + then["accounting_queue_length"]
-    site.until("the store has later records", lambda now: now["accounting_written_total"] > so_far)
+    goal = then["accounting_written_total"] + then["accounting_queue_length"]
+    if not site.plan.fail_closed:  # Otherwise new requests are refused, and no later record need come.
+        goal += 1
+    site.until("the store has the records", lambda now: now["accounting_written_total"] >= goal)
     yield
     (site.folder / HUNG_DISK).unlink()
     _until_journal_has_caught_up(site)

@@ -54,7 +54,8 @@ class Backlog:
 
     def _ask(self) -> None:
         key = self._random.randrange(KEYS)
-        job = self._scheduler.job("m", str(key % ORGS), str(key % TEAMS), str(key), 1, 100, False, self._now)
+        association = self._scheduler.association("m", str(key % ORGS), str(key % TEAMS), str(key))
+        job = association.job(1, 100, False, self._now)
         self._in_flight.extend(job for _, job, _ in self._scheduler.submit(job, self._now))
 
 

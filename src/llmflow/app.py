@@ -41,6 +41,7 @@ from llmflow.gateway.lookup import RequestLookup
 from llmflow.gateway.other_gateways import OtherGateways
 from llmflow.gateway.own_usage import OwnUsage
 from llmflow.gateway.parser import Parser
+from llmflow.gateway.profiles import Profiles
 from llmflow.gateway.registration import routes as registration
 from llmflow.gateway.registration.registry import Registry
 from llmflow.gateway.replicas.messages import Changed
@@ -108,6 +109,7 @@ class Gateway:
         self.services = Services(
             config=self._config,
             authenticator=self.authenticator,
+            profiles=Profiles(self._config, self.scheduler, self.admission.key_uses),
             accounts=Accounts(clock.monotonic),
             parser=Parser(clock),
             admission=self.admission,

@@ -70,7 +70,7 @@ class World:
     def submit(self):
         key, tags = self.random.choice(KEYS), self.random.choice([(), ("t",)])
         most = self.random.randint(1, 40)
-        job = self.scheduler.job("m", key.org, key.team, key.id, 1, 10, False, self.now)
+        job = self.scheduler.association("m", key.org, key.team, key.id).job(1, 10, False, self.now)
         scopes = {("org", key.org), ("team", key.team), ("key", key.id), *(("tag", tag) for tag in tags)}
         job.holder = Request(scopes, most)
         job.hold = Hold(self.ledger, (key.org, key.team, "", "", key.id, tags, "m"), most)

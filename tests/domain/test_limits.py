@@ -5,12 +5,16 @@ from hypothesis import strategies as st
 from llmflow.domain import rate_limits
 from llmflow.domain.key_cache import MAX_REFUSALS, CachedKey, KeyCache
 from llmflow.domain.keys import Key
-from llmflow.domain.rate_limits import AuthFailures, KeyUse, Window
+from llmflow.domain.rate_limits import AuthFailures, KeyLimits, KeyUse, Window
 from llmflow.errors import ApiError
 
 
 def key(**limits):
     return Key(id="k", org="o", team="t", **limits)
+
+
+def limits_of(**limits):
+    return KeyLimits.of(key(**limits))
 
 
 def test_the_previous_minute_counts_by_its_overlap():
@@ -56,17 +60,17 @@ def test_limits_are_checked_in_order_and_the_wait_covers_them_all():
         ({"tpm": 101}, "tokens per minute"),
     ]:
         with pytest.raises(ApiError, match=named) as refused:
-            use.check(key(**limits), 0)
+            use.check(limits_of(**limits), 0)
         assert b"Retry-After: 114\r\n" in refused.value.headers
-    use.check(key(max_inflight=2, rpm=3, tpm=1001), 0)
+    use.check(limits_of(max_inflight=2, rpm=3, tpm=1001), 0)
 
 
 def test_token_headers_count_what_is_held():
     use = KeyUse()
     use.take(300, 0)
 
-    assert use.headers(key(), 0) == b""
-    assert use.headers(key(tpm=1000), 0).splitlines() == [
+    assert use.headers(limits_of(), 0) == b""
+    assert use.headers(limits_of(tpm=1000), 0).splitlines() == [
         b"x-ratelimit-limit-tokens: 1000",
         b"x-ratelimit-remaining-tokens: 700",
     ]

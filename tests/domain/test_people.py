@@ -4,7 +4,7 @@ import pytest
 
 from llmflow.domain import rate_limits
 from llmflow.domain.keys import Key
-from llmflow.domain.rate_limits import KeyUses
+from llmflow.domain.rate_limits import KeyLimits, KeyUses
 from llmflow.errors import ApiError
 
 
@@ -14,7 +14,7 @@ def person(name, key_id="k"):
 
 def ask(uses, key, now, *, ends=True):
     use = uses.of(key, now)
-    use.check(key, now)
+    use.check(KeyLimits.of(key), now)
     use.take(0, now)
     if ends:
         use.settle(0, 1, now)

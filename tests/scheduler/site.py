@@ -55,7 +55,8 @@ class Site:
 
     def ask(self, org, sequences=1, *, team=None, key="k", model="m", prompt=10, batch=False, **options):
         self.now += 0.001
-        job = self.scheduler.job(model, org, team or org, key, sequences, prompt, batch, self.now, **options)
+        association = self.scheduler.association(model, org, team or org, key)
+        job = association.job(sequences, prompt, batch, self.now, **options)
         self.note(self.scheduler.submit(job, self.now))
         return job
 

@@ -79,8 +79,8 @@ class Conversing(Site):
 
     def say(self, org):
         self.now += 0.001
-        job = self.scheduler.job(
-            "m", org, org, "k", 1, 500, False, self.now, prompt=Prompt(text(2000, 0), "s")
+        job = self.scheduler.association("m", org, org, "k").job(
+            1, 500, False, self.now, prompt=Prompt(text(2000, 0), "s")
         )
         self.note(self.scheduler.submit(job, self.now))
         return job

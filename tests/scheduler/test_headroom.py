@@ -67,7 +67,7 @@ def test_a_request_that_is_larger_than_what_is_lent_waits_for_its_own_seats_and_
 
 def test_a_long_list_of_inputs_to_embed_may_borrow():
     site = learnt(Site(capacity=4, slots=7))
-    job = site.scheduler.job("m", "Z", "Z", "k", 500, 10, False, site.now, generates=False)
+    job = site.scheduler.association("m", "Z", "Z", "k").job(500, 10, False, site.now, generates=False)
     site.note(site.scheduler.submit(job, site.now))
     assert site.sent == [job]
 
@@ -143,7 +143,7 @@ def test_a_borrower_gives_way_if_another_replica_has_lent_the_last_slot():
     _, ours = site.ask_many(2, "Z")
     assert not Replication.crowded_out(ours, granted=True)
 
-    theirs = site.scheduler.job("m", "Z", "Z", "k", 1, 10, False, site.now)
+    theirs = site.scheduler.association("m", "Z", "Z", "k").job(1, 10, False, site.now)
     Replication.adopt(theirs, 1)
     site.scheduler.dispatcher.place(theirs, site.engines[0], 100, False, False, site.now, site.now)
     assert Replication.crowded_out(ours, granted=True)

@@ -61,8 +61,8 @@ class Scheduling(RuleBasedStateMachine):
         self.waiting, self.in_flight = [], []
         self.lends_all = lend == 1 and not (options.get("slots") or options.get("prefill_rate"))
 
-    def new_job(self, *arguments, **options):
-        return self.scheduler.job(*arguments, self.site.now, **options)
+    def new_job(self, model, org, team, key, *arguments, **options):
+        return self.scheduler.association(model, org, team, key).job(*arguments, self.site.now, **options)
 
     def finish(self, job, now, tokens=0, engine_done=False):
         return self.scheduler.finish(job, now, 0, tokens, engine_done)

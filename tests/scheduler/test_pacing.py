@@ -76,7 +76,9 @@ def test_the_part_of_a_prompt_that_the_engine_has_cached_does_not_count():
 
     def ask(text):
         prompt = Prompt(text, "scope")
-        job = site.scheduler.job("m", "Z", "Z", "k", 1, len(text) // 4, False, site.now, prompt=prompt)
+        job = site.scheduler.association("m", "Z", "Z", "k").job(
+            1, len(text) // 4, False, site.now, prompt=prompt
+        )
         site.note(site.scheduler.submit(job, site.now))
 
     ask(history)

@@ -28,7 +28,7 @@ def site():
 
 
 def remote_borrower(site):
-    job = site.scheduler.job("m", "A", "A", "k", 1, 10, False, site.now)
+    job = site.scheduler.association("m", "A", "A", "k").job(1, 10, False, site.now)
     site.replication.adopt(job, seats=1)
     site.replication.place(
         job,

@@ -3,6 +3,7 @@
 Costs are whole nano-GPU-hours, so that sums never drift.
 """
 
+import math
 from fractions import Fraction
 
 from msgspec import Struct
@@ -52,7 +53,7 @@ class Prices(Struct, frozen=True, gc=False):
 
 def decayed(amount: float, elapsed: float, half_life: float) -> float:
     """Return what is left of `amount` after `elapsed` seconds. A negative `elapsed` counts as zero."""
-    return float(amount * 0.5 ** (max(elapsed, 0.0) / half_life))
+    return amount * math.pow(0.5, elapsed / half_life) if elapsed > 0 else amount
 
 
 class PastUsage(Struct, frozen=True):

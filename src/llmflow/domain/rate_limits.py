@@ -3,6 +3,9 @@
 import ipaddress
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
+from typing import Self
+
+from msgspec import Struct
 
 from llmflow.domain.keys import Key
 from llmflow.errors import ApiError
@@ -11,8 +14,30 @@ MINUTE = 60.0
 MAX_END_USERS = 50_000  # for each front end; only end users who were active lately count
 MAX_NETWORKS = 65_536  # Past this, the network that failed longest ago is forgotten.
 
-_REQUEST_HEADERS = b"x-ratelimit-limit-requests: %d\r\nx-ratelimit-remaining-requests: %d\r\n"
-_TOKEN_HEADERS = b"x-ratelimit-limit-tokens: %d\r\nx-ratelimit-remaining-tokens: %d\r\n"
+# OpenAI's header lines. The first formatting fills in the limit, and the second what remains of it.
+_HEADERS = b"x-ratelimit-limit-%b: %d\r\nx-ratelimit-remaining-%b: %%d\r\n"
+
+
+class KeyLimits(Struct, frozen=True, gc=False):
+    """The limits of one key, or of one end user of a front end. A limit of 0 is no limit."""
+
+    max_inflight: int
+    rpm: int
+    tpm: int
+    whose: str  # for a refusal's message
+    request_headers: bytes
+    token_headers: bytes
+
+    @classmethod
+    def of(cls, key: Key) -> Self:
+        return cls(
+            max_inflight=key.max_inflight,
+            rpm=key.rpm,
+            tpm=key.tpm,
+            whose="person" if key.for_end_user else "key",
+            request_headers=_HEADERS % (b"requests", key.rpm, b"requests"),
+            token_headers=_HEADERS % (b"tokens", key.tpm, b"tokens"),
+        )
 
 
 class Window:
@@ -76,14 +101,14 @@ class KeyUse:
         self._requests = Window()
         self._tokens = Window()
 
-    def check(self, key: Key, now: float, receiving: int = 0) -> None:
+    def check(self, limits: KeyLimits, now: float, receiving: int = 0) -> None:
         """Raise `ApiError` if the key may not start a request now. A refused request counts for nothing.
 
         `receiving` is the number of the key's other requests whose bodies are still being read.
         """
-        full = 0 < key.max_inflight <= self.inflight + receiving
-        too_often = key.rpm > 0 and self._requests.count(now) + receiving + 1 > key.rpm
-        too_much = key.tpm > 0 and self._tokens.count(now) + self._held_tokens >= key.tpm
+        full = 0 < limits.max_inflight <= self.inflight + receiving
+        too_often = limits.rpm > 0 and self._requests.count(now) + receiving + 1 > limits.rpm
+        too_much = limits.tpm > 0 and self._tokens.count(now) + self._held_tokens >= limits.tpm
         if not (full or too_often or too_much):
             return
         limit = (
@@ -91,13 +116,11 @@ class KeyUse:
         )
         # Nobody knows when a request in flight will end, so `max_inflight` adds nothing to the wait.
         wait = max(
-            self._requests.wait(key.rpm - 1, now) if too_often else 0,
-            self._tokens.wait(key.tpm - 1, now) if too_much else 0,
+            self._requests.wait(limits.rpm - 1, now) if too_often else 0,
+            self._tokens.wait(limits.tpm - 1, now) if too_much else 0,
         )
-        whom = "person" if key.for_end_user else "key"
-        raise ApiError(
-            429, f"{limit} reached for this {whom}", retry_after=wait, headers=self.headers(key, now)
-        )
+        reason = f"{limit} reached for this {limits.whose}"
+        raise ApiError(429, reason, retry_after=wait, headers=self.headers(limits, now))
 
     def take(self, estimated_tokens: int, now: float) -> None:
         """Count a request that starts."""
@@ -128,15 +151,15 @@ class KeyUse:
         """Whether there is nothing to count, so that this object can be forgotten."""
         return not (self.inflight or self._requests.count(now) or self._tokens.count(now))
 
-    def headers(self, key: Key, now: float) -> bytes:
+    def headers(self, limits: KeyLimits, now: float) -> bytes:
         """Return OpenAI's `x-ratelimit-*` header lines, for the limits that the key has."""
         lines = b""
-        if rpm := key.rpm:
+        if rpm := limits.rpm:
             left = rpm - self._requests.count(now)
-            lines = _REQUEST_HEADERS % (rpm, left if left > 0 else 0)
-        if tpm := key.tpm:
+            lines = limits.request_headers % (left if left > 0 else 0)
+        if tpm := limits.tpm:
             left = tpm - self._tokens.count(now) - self._held_tokens
-            lines += _TOKEN_HEADERS % (tpm, left if left > 0 else 0)
+            lines += limits.token_headers % (left if left > 0 else 0)
         return lines
 
 
@@ -147,10 +170,14 @@ class KeyUses:
         self._keys: defaultdict[str, KeyUse] = defaultdict(KeyUse)
         self._end_users: defaultdict[str, OrderedDict[str, KeyUse]] = defaultdict(OrderedDict)
 
+    def lasting(self, key: Key) -> KeyUse | None:
+        """Return a `KeyUse` that the caller may keep, or None for an end user, whose use can be forgotten."""
+        return None if key.for_end_user else self._keys[key.id]
+
     def of(self, key: Key, now: float) -> KeyUse:
         """Raises `ApiError` for a new end user of a front end that has too many."""
-        if not key.for_end_user:
-            return self._keys[key.id]
+        if use := self.lasting(key):
+            return use
         end_users = self._end_users[key.id]
         if key.owner not in end_users:
             _forget_idle(end_users, now)

@@ -17,9 +17,9 @@ from llmflow.domain.records import Record
 from llmflow.errors import ApiError, shutting_down
 from llmflow.gateway.accounting.budgets import Budgets
 from llmflow.gateway.accounting.recorder import UNREACHABLE, Recorder
-from llmflow.gateway.config import KeyProfile
 from llmflow.gateway.counters import Counters
 from llmflow.gateway.engines.upstream import Upstreams
+from llmflow.gateway.profiles import KeyProfile, ModelAccess
 from llmflow.scheduler.affinity import FIRST_OFFSET, Prompt
 from llmflow.scheduler.engine import Engine
 from llmflow.scheduler.job import BudgetHold, Job
@@ -92,8 +92,7 @@ class Admission:
     def new_job(
         self,
         holder: object,
-        profile: KeyProfile,
-        model: Model,
+        access: ModelAccess,
         payer: Payer,
         parsed: ParsedRequest,
         now: float,
@@ -101,18 +100,13 @@ class Admission:
         background: bool = False,
     ) -> Job:
         """Describe a request to the scheduler. The job and its budget hold have taken nothing yet."""
-        key, prompt_tokens = profile.key, parsed.estimated_prompt
+        model, prompt_tokens = access.model, parsed.estimated_prompt
         prices = model.batch_prices if background else model.prices
         hold = Hold(self._budgets.ledger, payer, parsed.worst_case_cost(prices))
         prompt = None
-        several = len(self._scheduler.engines_by_model[model.name]) > 1
-        if several and len(text := parsed.conversation) >= FIRST_OFFSET:
+        if access.several_engines and len(text := parsed.conversation) >= FIRST_OFFSET:
             prompt = Prompt(text, (model.name, bytes(parsed.fields.get("cache_salt", NULL))))
-        return self._scheduler.job(
-            model.name,
-            key.org,
-            key.team,
-            profile.sender,
+        return access.association.job(
             parsed.sequences,
             prompt_tokens,
             parsed.flex or model.model_class == "batch",
@@ -127,14 +121,15 @@ class Admission:
             background,
         )
 
-    def precheck(self, key: Key, charged: bool, now: float) -> Callable[[], None]:
+    def precheck(self, profile: KeyProfile, charged: bool, now: float) -> Callable[[], None]:
         """Raise `ApiError` if `admit` would refuse this key whatever the body says, which is still unread.
 
         Otherwise the request counts against the key's limits here, until the returned function is called.
         """
+        key = profile.key
         payer = key.org, key.team, key.project, key.owner, key.id, key.tags, ""
         blocking_budget = Hold(self._budgets.ledger, payer, 0).blocking_budget() if charged else None
-        self._check(key, blocking_budget, now, self._receiving[key.id])
+        self._check(profile, blocking_budget, now, self._receiving[key.id])
         self._receiving[key.id] += 1
         return partial(self._received, key.id)
 
@@ -162,25 +157,31 @@ class Admission:
                 )
 
     def admit(
-        self, key: Key, blocking_budget: object, tokens: int, now: float, background: bool = False
+        self, profile: KeyProfile, blocking_budget: object, tokens: int, now: float, background: bool = False
     ) -> KeyUse:
         """Count the request and `tokens` against its key's limits, or raise `ApiError` and count nothing.
 
         The limits do not apply to a `background` request, so that a batch does not lock its own key out.
         """
-        use = self._check(key, blocking_budget, now, 0, background)
+        use = self._check(profile, blocking_budget, now, 0, background)
         use.take(tokens, now)
         return use
 
-    def rehearsal(self) -> Callable[[Key, object, float], object]:
+    def rehearsal(self) -> Callable[[KeyProfile, object, float], object]:
         """Return the checks of `admit`, as a function that raises the same refusals and counts nothing."""
         uncounted = copy.copy(self)
         uncounted._counters = Counters()
-        return lambda key, blocking_budget, now: uncounted._check(key, blocking_budget, now, 0)
+        return lambda profile, blocking_budget, now: uncounted._check(profile, blocking_budget, now, 0)
 
     def _check(
-        self, key: Key, blocking_budget: object, now: float, receiving: int, background: bool = False
+        self,
+        profile: KeyProfile,
+        blocking_budget: object,
+        now: float,
+        receiving: int,
+        background: bool = False,
     ) -> KeyUse:
+        key = profile.key
         if self.stopping:
             raise shutting_down()
         self.check_open(key)
@@ -188,8 +189,8 @@ class Admission:
             self._counters.denied[key.team, "budget"] += 1
             raise blocking_budget
         try:
-            use = KeyUse() if background else self.key_uses.of(key, now)
-            use.check(key, now, receiving)
+            use = KeyUse() if background else profile.use or self.key_uses.of(key, now)
+            use.check(profile.limits, now, receiving)
         except ApiError:
             self._counters.denied[key.team, "rate_limit"] += 1
             raise

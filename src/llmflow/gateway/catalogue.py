@@ -40,10 +40,10 @@ class Catalogue:
         gateway, admission = self.gateway, self.gateway.admission
         key = await gateway.authenticator.client(exchange)
         named = parse_qs(exchange.query.decode(errors="replace")).get("model", [""])[-1]
-        model, _ = gateway.config.current.profile(key)[named]
-        now = gateway.clock.monotonic()
+        profile = gateway.profiles.of(key)
+        model, now = profile[named].model, gateway.clock.monotonic()
         client = gateway.upstreams.by_engine[admission.tokenizer_engine(model.name, key.org, (), now)].client
-        use = admission.admit(key, None, 0, now)
+        use = admission.admit(profile, None, 0, now)
         admission.tokenizing[key.org] += 1
         try:
             status, body = await client.get("/tokenizer_info", max_bytes=MAX_TOKENIZER_INFO_BYTES)

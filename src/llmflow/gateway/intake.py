@@ -13,8 +13,8 @@ from llmflow.apis.api import Api
 from llmflow.apis.document import Body
 from llmflow.apis.parsed_request import ParsedRequest
 from llmflow.domain.keys import Key
-from llmflow.gateway.config import KeyProfile
 from llmflow.gateway.parser import parse_if_cheap
+from llmflow.gateway.profiles import KeyProfile
 from llmflow.gateway.replicas.coordinator import KEY_FULL_PAUSES, Coordinator
 from llmflow.gateway.request import InferenceRequest, Services
 from llmflow.http.compression import inflate
@@ -29,7 +29,7 @@ def take_in(
     on_send: Callable[[], object] | None = None,
 ) -> Steps[None]:
     """Return the steps up to the request's admission. `InferenceRequest` explains the arguments."""
-    now, config = gateway.clock.monotonic, gateway.config
+    now = gateway.clock.monotonic
     coordinator = None if background else gateway.coordinator  # A key's limits do not apply to a batch.
 
     began, lookup_seconds = now(), 0.0
@@ -46,8 +46,8 @@ def take_in(
     if exchange.body_may_exceed(LARGE_READ_BYTES) and key.front_end is None and not background:
         if coordinator is not None and coordinator.key_is_full(key):
             yield from exchange.wait_for(_pause_while_full(gateway, coordinator, key))
-        exchange.on_release = gateway.admission.precheck(key, api.scheduled, now())
-    limit = config.current.limits.max_body_bytes
+        exchange.on_release = gateway.admission.precheck(gateway.profiles.of(key), api.scheduled, now())
+    limit = gateway.config.current.limits.max_body_bytes
     while (body := exchange.take_body(limit)) is None:
         yield from exchange.wait_for_body(limit)
         yield from exchange.wait_for_turn(tenant)
@@ -57,13 +57,13 @@ def take_in(
     if key.front_end is not None:  # The end user's payer decides which cache salt the body is given.
         exchange.subject = key = yield from exchange.wait_for(_end_user(gateway, api, exchange, key, body))
 
-    arrived_at, profile = now(), config.current.profile(key)
+    arrived_at, profile = now(), gateway.profiles.of(key)
     if (parsed := parse_if_cheap(api, body, profile.cache_scope, profile.settings)) is None:
         parsed = yield from exchange.wait_for(_parse_in_child(gateway, api, exchange, profile, body))
-        profile = config.current.profile(key)  # A reload may come during any wait.
+        profile = gateway.profiles.of(key)  # A reload may come during any wait.
     if coordinator is not None and coordinator.key_is_full(key):
         yield from exchange.wait_for(_pause_while_full(gateway, coordinator, key))
-        profile = config.current.profile(key)
+        profile = gateway.profiles.of(key)
 
     if exchange.on_release is not None:  # The request is no longer one whose body is being read.
         exchange.on_release()

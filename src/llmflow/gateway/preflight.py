@@ -48,7 +48,7 @@ class Preflight:
         gateway, job = self._gateway, self._job(key, model.name)
         now = job.arrived_at
         try:
-            self._admit(key, job.blocking_budget(), now)
+            self._admit(gateway.profiles.of(key), job.blocking_budget(), now)
         except ApiError as error:
             return Outlook(model.name, error, "admission")
         refusal = gateway.scheduler.refusal(job)
@@ -89,6 +89,6 @@ class Preflight:
 
     def _job(self, key: Key, model: str) -> Job:
         gateway = self._gateway
-        hold = Hold(gateway.ledger, (key.org, key.team, key.project, key.owner, key.id, key.tags, model), 0)
-        now = gateway.clock.monotonic()
-        return gateway.scheduler.job(model, key.org, key.team, key.sender_id, 1, 1, False, now, hold=hold)
+        access = gateway.profiles.of(key)[model]
+        hold = Hold(gateway.ledger, access.payer, 0)
+        return access.association.job(1, 1, False, gateway.clock.monotonic(), hold=hold)

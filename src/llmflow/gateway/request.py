@@ -42,11 +42,12 @@ from llmflow.gateway.answers import begin_stream, send_answer, send_error, send_
 from llmflow.gateway.attempt import Attempt
 from llmflow.gateway.auth import Authenticator
 from llmflow.gateway.availability import Availability
-from llmflow.gateway.config import KeyProfile, LiveConfig
+from llmflow.gateway.config import LiveConfig
 from llmflow.gateway.counters import Counters
 from llmflow.gateway.engines.upstream import Upstreams
 from llmflow.gateway.estimates import LEAST_COUNTED_BYTES, AbortEstimator
 from llmflow.gateway.parser import Parser
+from llmflow.gateway.profiles import KeyProfile, Profiles
 from llmflow.gateway.replicas.coordinator import Coordinator
 from llmflow.gateway.retry import Failures, Remedy, choose_remedy, may_have_ended
 from llmflow.http.client import ConnectionFailed, TransportError
@@ -72,6 +73,7 @@ class Services:
 
     config: LiveConfig
     authenticator: Authenticator
+    profiles: Profiles
     accounts: Accounts
     parser: Parser
     admission: Admission
@@ -152,8 +154,9 @@ class InferenceRequest:
         self._on_send = on_send
 
         config = gateway.config.current
-        model, self.payer = profile[parsed.model]
-        self.model, self.tags = model, key.tags
+        access = profile[parsed.model]
+        self.model = model = access.model
+        self.payer, self.tags = access.payer, key.tags
         if config.tags_header and (named := exchange.headers.get(config.tags_header)):
             assert config.settings.tags is not None
             self.tags = request_tags(key, named, config.settings.tags.allowed)
@@ -198,12 +201,12 @@ class InferenceRequest:
         admission.fit(parsed, model)
         if api.scheduled:
             job = admission.new_job(
-                self, self._profile, model, self.payer, parsed, now, api.generates, self.background
+                self, self._profile[parsed.model], self.payer, parsed, now, api.generates, self.background
             )
             blocking_budget, self.held_tokens = job.blocking_budget(), parsed.estimated_tokens
             if parsed.sequences > 1 and api.generates and not isinstance(blocking_budget, ApiError):
                 admission.check_size(key, self.payer, parsed, self._prices)
-        self.key_use = admission.admit(key, blocking_budget, self.held_tokens, now, self.background)
+        self.key_use = admission.admit(self._profile, blocking_budget, self.held_tokens, now, self.background)
 
         self.job = job
         gateway.running[self.id] = self
@@ -248,9 +251,8 @@ class InferenceRequest:
                     continue
                 parsed = replace(self.parsed)
                 gateway.admission.fit(parsed, model)
-                job = gateway.admission.new_job(
-                    self, self._profile, model, payer, parsed, now, self.api.generates
-                )
+                access = gateway.profiles.of(self.key)[name]
+                job = gateway.admission.new_job(self, access, payer, parsed, now, self.api.generates)
                 if gateway.scheduler.would_take(job, now, at_once=reason == "saturated"):
                     return model, job
         return None
@@ -393,7 +395,7 @@ class InferenceRequest:
             self._on_send()
         due = min(now + limits.upstream_header_timeout, self._expires_at, self._written_at + self._heartbeat)
         self.exchange.deadline.set(due, self._on_deadline)
-        rate_limits = self.key_use.headers(self.key, now)
+        rate_limits = self.key_use.headers(self._profile.limits, now)
         headers = _SCHEDULING_HEADERS % (priority, round(queued_for * 1000), rate_limits)
         if self._asked is not None:
             headers += b"X-Llmflow-Model: %b\r\n" % quote(model.name, safe="/:@+=,").encode()

@@ -1,5 +1,6 @@
 """A request as the scheduler sees it, the states that it goes through, and the orders given about it."""
 
+import math
 from collections.abc import Hashable
 from enum import Enum, StrEnum
 from typing import Any, Literal, Protocol
@@ -80,7 +81,7 @@ class BudgetHold(Protocol):
 
 
 class Job(Struct, eq=False):
-    """One request for one model. `Scheduler.job` makes a job, and only the scheduler writes to it."""
+    """One request for one model. `Association.job` makes a job, and only the scheduler writes to it."""
 
     model: str
     group: EngineGroup
@@ -128,6 +129,60 @@ class Job(Struct, eq=False):
 
     def blocking_budget(self) -> ApiError | Hashable | None:
         return None if self.hold is None else self.hold.blocking_budget()
+
+
+class Association(Struct, frozen=True):
+    """As in Slurm: who sends, for which model, and the accounts that their jobs count against."""
+
+    model: str
+    group: EngineGroup
+    reservation: Reservation
+    team: Team
+    key: str
+
+    def job(
+        self,
+        sequences: int,
+        prompt_tokens: int,
+        batch: bool,
+        now: float,
+        holder: object = None,
+        hold: BudgetHold | None = None,
+        size: int = 0,
+        tokens: int = 0,
+        stream: bool = False,
+        prompt: Prompt | None = None,
+        generates: bool = True,
+        background: bool = False,
+    ) -> Job:
+        """Make a job that holds nothing yet. `Job` explains the arguments.
+
+        A sequence takes one seat, or with `seat_tokens` one seat for each such number of prompt tokens.
+        Submit the job before the scheduler is configured again, or discard it.
+        """
+        seats = sequences
+        if seat_tokens := self.group.rules.seat_tokens:
+            seats *= max(1, math.ceil(prompt_tokens / sequences / seat_tokens))
+        return Job(
+            self.model,
+            self.group,
+            self.reservation.background if background else self.reservation,
+            self.team,
+            self.key,
+            sequences,
+            seats,
+            prompt_tokens,
+            batch,
+            now,
+            holder,
+            hold,
+            size,
+            tokens,
+            stream,
+            prompt,
+            sequences if generates else 1,  # An embedding's inputs free their slots as soon as they are read.
+            background,
+        )
 
 
 class Action(Enum):

@@ -1,8 +1,8 @@
 """Every decision about a request, from its arrival to its end.
 
 Each method takes an event and the time, and returns the orders that follow. The usual life of a request is
-`job`, `submit`, `output` if it streams, and `finish`. In the background, each engine's gauges are read
-whenever `wants_gauges` says so, and `tick` then acts on the reading.
+`Association.job`, `submit`, `output` if it streams, and `finish`. In the background, each engine's gauges
+are read whenever `wants_gauges` says so, and `tick` then acts on the reading.
 
 A guaranteed job is dispatched at once. Any other job is dispatched when an engine is below its concurrency
 limit, and is queued until then. A background job never counts against its organisation's reservation, and
@@ -24,11 +24,10 @@ from llmflow.config.settings import Settings
 from llmflow.domain.cost import PastUsage, decayed
 from llmflow.errors import ApiError, no_such_model
 from llmflow.scheduler import routing
-from llmflow.scheduler.affinity import Prompt
 from llmflow.scheduler.dispatcher import Dispatcher
 from llmflow.scheduler.engine import Engine, engines_by_model
 from llmflow.scheduler.fairshare import BORROWING
-from llmflow.scheduler.job import REFUSE, TRANSITIONS, BudgetHold, Job, Order, SchedulerListener
+from llmflow.scheduler.job import REFUSE, TRANSITIONS, Association, Job, Order, SchedulerListener
 from llmflow.scheduler.lending import LendingMeter
 from llmflow.scheduler.pool import EngineGroup, OrgStatus, Pool, Unavailable
 from llmflow.scheduler.queue import WaitingJobs
@@ -47,6 +46,7 @@ class Scheduler:
     def __init__(self, settings: Settings, now: float) -> None:
         self.engines: list[Engine] = []  # the retired ones too, until `forget`
         self.every_pool: dict[str, Pool] = {}  # a removed pool keeps its usage, in case it returns
+        self.generation = 0  # counts the calls of `configure`, each of which replaces every reservation
         self.lending = LendingMeter()
         self.waiting = WaitingJobs(settings.team_weights(), settings.limits.max_waiting_bytes)
         self.memory = self.waiting.memory
@@ -63,6 +63,7 @@ class Scheduler:
 
     def configure(self, settings: Settings, now: float) -> list[Order]:
         """Apply new settings, except the teams' weights. Every job keeps its seats or its place."""
+        self.generation += 1
         self.engines_by_model = by_model = engines_by_model(settings, self.engines)
         configured = dict.fromkeys(engine for engines in by_model.values() for engine in engines)
         self.engines[:] = [*configured, *(engine for engine in self.engines if engine not in configured)]
@@ -137,55 +138,11 @@ class Scheduler:
 
     # The life of a job
 
-    def job(
-        self,
-        model: str,
-        org: str,
-        team: str,
-        key: str,
-        sequences: int,
-        prompt_tokens: int,
-        batch: bool,
-        now: float,
-        holder: object = None,
-        hold: BudgetHold | None = None,
-        size: int = 0,
-        tokens: int = 0,
-        stream: bool = False,
-        prompt: Prompt | None = None,
-        generates: bool = True,
-        background: bool = False,
-    ) -> Job:
-        """Make a job that holds nothing yet, for a configured model. `Job` explains the arguments.
-
-        A sequence takes one seat, or with `seat_tokens` one seat for each such number of prompt tokens.
-        Submit the job before the next reload, or discard it.
-        """
+    def association(self, model: str, org: str, team: str, key: str) -> Association:
+        """Return what makes a sender's jobs for a configured model. It is valid for this `generation`."""
         group = self._groups[model]
-        reservation = group.reservations.get(org) or group.reservation(org)
-        account, seats = reservation.account, sequences
-        if seat_tokens := group.rules.seat_tokens:
-            seats *= max(1, math.ceil(prompt_tokens / sequences / seat_tokens))
-        return Job(
-            model,
-            group,
-            reservation.background if background else reservation,
-            account.teams.get(team) or account.team(team),
-            key,
-            sequences,
-            seats,
-            prompt_tokens,
-            batch,
-            now,
-            holder,
-            hold,
-            size,
-            tokens,
-            stream,
-            prompt,
-            sequences if generates else 1,  # An embedding's inputs free their slots as soon as they are read.
-            background,
-        )
+        reservation = group.reservation(org)
+        return Association(model, group, reservation, reservation.account.team(team), key)
 
     def submit(self, job: Job, now: float, budget_checked: bool = False) -> list[Order]:
         """Dispatch, queue or refuse a new job. In every case the caller must `finish` the job in the end.

@@ -30,7 +30,7 @@ class Site:
 
     def submit(self, org, count=1):
         for _ in range(count):
-            job = self.scheduler.job("m", org, org.lower(), "key", 1, 10, False, self.now)
+            job = self.scheduler.association("m", org, org.lower(), "key").job(1, 10, False, self.now)
             self.scheduler.submit(job, self.now)
 
     def read(self, text, cost=0.0):

@@ -107,8 +107,8 @@ class Replicas(single.Scheduling):
         )
         request.key_use.take(0, now)
         hold = coordinator.share(FREE_HOLD)
-        what = model, org, team, key_id, *arguments
-        request.job = self.scheduler.job(*what, now, request, hold, size, background=background)
+        association = self.scheduler.association(model, org, team, key_id)
+        request.job = association.job(*arguments, now, request, hold, size, background=background)
         coordinator.admitted(request)
         return request.job
 

@@ -176,7 +176,7 @@ class Runner:
         try:
             key = await gateway.authenticator.by_id(batch.key_id)
             if batch.model:
-                _, payer = gateway.config.current.profile(key)[batch.model]
+                payer = gateway.profiles.of(key)[batch.model].payer
                 payer = (*payer[:5], tuple(sorted({*payer[5], *batch.tags})), payer[6])
                 if isinstance(spent := Hold(gateway.ledger, payer, 0).blocking_budget(), ApiError):
                     return spent.text

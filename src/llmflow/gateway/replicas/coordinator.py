@@ -31,7 +31,7 @@ import msgspec
 from llmflow.config.settings import Settings
 from llmflow.domain.keys import Key
 from llmflow.domain.ledger import Hold, payer_of
-from llmflow.domain.rate_limits import KeyUse, KeyUses
+from llmflow.domain.rate_limits import KeyLimits, KeyUse, KeyUses
 from llmflow.domain.records import Record
 from llmflow.errors import ApiError
 from llmflow.gateway.accounting.budgets import Budgets
@@ -372,15 +372,15 @@ class Coordinator:
             return
         announcement.key_confirmed = True
         request, parts, now = announcement.request, self.status.parts, self._now()
-        key, use, refusal = request.key, request.key_use, None
-        if not (key.max_inflight or key.rpm or key.tpm) or (request.job and request.job.background):
+        limits, use, refusal = KeyLimits.of(request.key), request.key_use, None
+        if not (limits.max_inflight or limits.rpm or limits.tpm) or (request.job and request.job.background):
             return
         if parts > 1:
-            key = msgspec.structs.replace(key, max_inflight=math.ceil(key.max_inflight / parts))
+            limits = msgspec.structs.replace(limits, max_inflight=math.ceil(limits.max_inflight / parts))
         use.settle(request.held_tokens, 0, now)
         use.add(-1, 0, now)
         try:
-            use.check(key, now)
+            use.check(limits, now)
         except ApiError as error:
             # The request is already out of the key's counts, so its end must settle with a dummy `KeyUse`.
             refusal, use = error, KeyUse()

@@ -168,11 +168,7 @@ class Mirror:
         if model not in self._scheduler.engines_by_model:
             return None
         size = state.sequences, state.prompt_tokens
-        job = self._scheduler.job(
-            model,
-            org,
-            team,
-            remote.sender_id,
+        job = self._scheduler.association(model, org, team, remote.sender_id).job(
             *size,
             state.batch,
             now - state.age,

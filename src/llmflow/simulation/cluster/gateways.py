@@ -115,9 +115,9 @@ class Queueing(SimulatedGateway):
     def _arrive(self, request: SimulatedRequest, *, batch: bool) -> None:
         now = self.timeline.now
         prompt = Prompt(self._text(request), (request.model, request.org)) if request.blocks else None
-        what = request.model, request.org, request.team, request.key, 1, request.prompt_tokens, batch
-        job = self._jobs[request] = self.scheduler.job(
-            *what, now, holder=request, prompt=prompt, background=request.background
+        association = self.scheduler.association(request.model, request.org, request.team, request.key)
+        job = self._jobs[request] = association.job(
+            1, request.prompt_tokens, batch, now, holder=request, prompt=prompt, background=request.background
         )
         self._carry_out(self.scheduler.submit(job, now))
         self._limit_wait(job)

@@ -49,10 +49,11 @@ from llmflow.gateway.request import Services, carry_out
 from llmflow.gateway.request_ids import request_ids
 from llmflow.gateway.routes import client_api
 from llmflow.gateway.running_requests import RunningRequests
+from llmflow.http.connection import ServerLimits
 from llmflow.http.exchange import TEXT, Exchange, Handler
 from llmflow.http.listeners import Listeners
 from llmflow.http.router import Router, not_found
-from llmflow.http.server import Server, ServerLimits
+from llmflow.http.server import Server
 from llmflow.http.tls import server_context
 from llmflow.scheduler.scheduler import Scheduler
 from llmflow.store import instances

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
+from llmflow.http.connection import READ_AHEAD_BYTES
 from llmflow.http.reader import LINES_PER_STEP, KnownHeads, RequestReader
-from llmflow.http.server import READ_AHEAD_BYTES
 from tests.http.wire import MEGABYTE, get, head, length, post, turns
 from tests.support.clock import until
 

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import h11
 
 from llmflow.errors import ApiError
-from llmflow.http.server import Connection, Server, ServerLimits
+from llmflow.http.connection import Connection, ServerLimits
+from llmflow.http.server import Server
 from tests.support.clock import until
 
 BODY_LIMIT = 1 << 20

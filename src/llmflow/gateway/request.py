@@ -51,7 +51,7 @@ from llmflow.gateway.profiles import KeyProfile, Profiles
 from llmflow.gateway.replicas.coordinator import Coordinator
 from llmflow.gateway.retry import Failures, Remedy, choose_remedy, may_have_ended
 from llmflow.http.client import ConnectionFailed, TransportError
-from llmflow.http.exchange import Exchange
+from llmflow.http.exchange import Exchange, as_answer
 from llmflow.scheduler.engine import Engine
 from llmflow.scheduler.fairshare import BORROWING
 from llmflow.scheduler.job import QUEUED, SEND, Job, Order
@@ -670,11 +670,7 @@ class InferenceRequest:
         return attempt.estimate_usage(self.parsed, self._profile.sender, estimator)
 
     def _fail(self, error: Exception) -> None:
-        if not isinstance(error, ApiError):
-            log.error("request failed", exc_info=error, extra={"request_id": self.id.decode()})
-            error = internal_error()
-        error.__traceback__ = None  # Its frames would keep the body until a garbage collection.
-        self._finish(error)
+        self._finish(as_answer(error, self.id))
 
     def _finish(self, error: ApiError | None, *, engine_done: bool = False) -> None:
         """Record, reply and release, in that order. With no `error`, the latest attempt has the answer.

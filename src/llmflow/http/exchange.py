@@ -6,16 +6,19 @@ have to wait as `Steps`, and calls `release` when it has finished.
 """
 
 import asyncio
+import logging
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Generator
 from functools import partial
 from http import HTTPStatus
 from typing import Protocol, TypeVar
 
 from llmflow.clock import Deadline
-from llmflow.errors import ApiError
+from llmflow.errors import ApiError, internal_error
 from llmflow.fairness.accounts import Account
 from llmflow.fairness.tenants import Tenant
 from llmflow.http.reader import IncomingRequest
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -40,6 +43,15 @@ def run_steps(steps: Steps[None]) -> None:
         wait(partial(run_steps, steps))
 
 
+def as_answer(error: Exception, request_id: bytes) -> ApiError:
+    """Return the answer for whatever a handler has raised. All but `ApiError` is logged as a bug."""
+    if not isinstance(error, ApiError):
+        log.error("request failed", exc_info=error, extra={"request_id": request_id.decode()})
+        return internal_error()
+    error.__traceback__ = error.__context__ = None  # Their frames would keep a body until a collection.
+    return error
+
+
 class Producer(Protocol):
     """The source of a streamed answer, which must stop while the client is not reading."""
 
@@ -55,7 +67,7 @@ class _Writable(asyncio.Event):
 
 
 class ServerSide(Protocol):
-    """What an exchange needs of its connection. `llmflow.http.server.Connection` explains each method."""
+    """What an exchange needs of its connection. `llmflow.http.connection.Connection` explains each method."""
 
     account: Account
     peer: str

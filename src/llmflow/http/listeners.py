@@ -7,8 +7,9 @@ from collections.abc import Callable
 from llmflow.config.memory import MemoryPlan
 from llmflow.config.settings import Address, Settings
 from llmflow.errors import OperatorError
+from llmflow.http.connection import ServerLimits
 from llmflow.http.forwarded import Proxies
-from llmflow.http.server import Server, ServerLimits
+from llmflow.http.server import Server
 
 RESERVED_DESCRIPTORS = 96  # file descriptors that are kept for the journal, the store and the like
 ADMIN_GRACE_SECONDS = 5.0

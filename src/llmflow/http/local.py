@@ -1,19 +1,16 @@
 """An exchange without a socket, for a request that the process makes of its own handlers."""
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import cast
 
 from llmflow.clock import Clock, Deadline
-from llmflow.errors import ApiError, internal_error
+from llmflow.errors import ApiError
 from llmflow.fairness.accounts import Accounts
 from llmflow.fairness.tenants import Tenant
-from llmflow.http.exchange import Exchange, ServerSide, Steps, run_steps
+from llmflow.http.exchange import Exchange, ServerSide, Steps, as_answer, run_steps
 from llmflow.http.reader import IncomingRequest, RequestHead
-
-log = logging.getLogger(__name__)
 
 ErrorBody = Callable[[str, ApiError], bytes]  # formats an error for a path
 
@@ -33,7 +30,7 @@ class LocalExchange(Exchange):
         error_body: ErrorBody,
     ) -> None:
         self._accounts = accounts
-        self._local = _NoConnection(self, clock, error_body)
+        self._local = _NoConnection(self, request_id, clock, error_body)
         request = IncomingRequest(head, len(body), body, complete=True)
         super().__init__(cast(ServerSide, self._local), request, request_id)
         self.answer = bytearray()
@@ -93,11 +90,12 @@ class _NoConnection:
     secure = reading = True
     writing_paused = False
 
-    def __init__(self, exchange: Exchange, clock: Clock, error_body: ErrorBody) -> None:
+    def __init__(self, exchange: Exchange, request_id: bytes, clock: Clock, error_body: ErrorBody) -> None:
         self.error_body = error_body
         self.deadline = Deadline(clock)
         self.released = asyncio.Event()
         self._exchange: Exchange | None = exchange
+        self._request_id = request_id
         self._task: asyncio.Task[None] | None = None
 
     def call(self, step: Callable[[], object]) -> None:
@@ -126,10 +124,7 @@ class _NoConnection:
             self._fail(error)
 
     def _fail(self, error: Exception) -> None:
-        if not isinstance(error, ApiError):
-            log.error("request failed", exc_info=error)
-            error = internal_error()
-        error.__traceback__ = error.__context__ = None  # Their frames would keep a body until a collection.
+        answer = as_answer(error, self._request_id)
         if self._exchange is not None and not self._exchange.started:
-            self._exchange.refuse(error)
+            self._exchange.refuse(answer)
         self.release()

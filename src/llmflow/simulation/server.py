@@ -11,8 +11,9 @@ from typing import TypeVar
 import msgspec
 
 from llmflow.clock import Clock, Timer
+from llmflow.http.connection import ServerLimits
 from llmflow.http.exchange import JSON, Exchange
-from llmflow.http.server import Server, ServerLimits
+from llmflow.http.server import Server
 from llmflow.simulation.engine import Engine, EngineSettings, Sequence
 from llmflow.simulation.vllm_api import answers, errors, metrics
 from llmflow.simulation.vllm_api.messages import CountTokensBody, MessagesAnswer, MessagesBody, token_count

@@ -11,15 +11,15 @@ from benchmarks.together import cost, guarantee
 from llmflow.process import raise_file_limit
 
 SITES = {"single": (1, False), "unshared": (3, False), "replicas": (3, True)}
+BALANCERS = ("nginx", "haproxy")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cost", action="store_true", help="latency and CPU, in place of the targets")
     parser.add_argument("--sites", nargs="+", choices=SITES, default=list(SITES), help="about 3 minutes each")
-    parser.add_argument(
-        "--balancers", nargs="*", choices=["nginx", "haproxy"], default=["nginx"], help="each on the PATH"
-    )
+    parser.add_argument("--balancers", nargs="*", choices=BALANCERS, default=BALANCERS)
+    parser.add_argument("--bursts", type=int, help="only an owner's waits, in this many bursts of 4 s each")
     options = parser.parse_args()
     raise_file_limit()
     try:
@@ -28,12 +28,10 @@ def main():
                 zip(["single", "replicas"], cost.measure(os.sched_getaffinity(0)).values(), strict=True)
             )
         else:
-            columns = {
-                name: uvloop.run(
-                    guarantee.measure(*SITES[name], options.balancers if name == "replicas" else [])
-                )
-                for name in options.sites
-            }
+            columns = {}
+            for name in options.sites:
+                balancers = options.balancers if name == "replicas" else []
+                columns[name] = uvloop.run(guarantee.measure(*SITES[name], balancers, options.bursts))
     except Failed as failure:
         sys.exit(f"The measurement failed: {failure}")
     print("| Figure |", " | ".join(columns), "| Target |\n|---|" + "---|" * (len(columns) + 1))

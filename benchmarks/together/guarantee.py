@@ -47,7 +47,8 @@ class Figure(NamedTuple):
     met: bool = True
 
 
-async def measure(gateways, shared, balancers):
+async def measure(gateways, shared, balancers, bursts=None):
+    """With a number of `bursts`, nothing but those is measured."""
     notes = Notes()
     async with AsyncExitStack() as stack:
         engines = [Engine(notes) for _ in range(5)]  # the last is the side pool's
@@ -59,7 +60,9 @@ async def measure(gateways, shared, balancers):
         site = stack.enter_context(Site(gateways, shared, _CONFIGURATION + models))
         site.prepare()
         await asyncio.to_thread(site.start)
-        return await _Run(site, notes).figures(balancers)
+        run = _Run(site, notes)
+        await run.make_keys()
+        return await (run.bursts(bursts) if bursts else run.figures(balancers))
 
 
 class _Run:
@@ -79,10 +82,12 @@ class _Run:
     async def key(self, team, **limits):
         return await self.admin("POST", "/keys", {"team": team, **limits})
 
-    async def figures(self, balancers):
+    async def make_keys(self):
         self.keys = {org: (await self.key(org.lower()))["key"] for org in RESERVED}
+
+    async def figures(self, balancers):
         of_keys = asyncio.create_task(self.key_limits())
-        figures = [await self.shares(), *await self.bursts()]
+        figures = [await self.shares(), *await self.bursts(BURSTS)]
         over = max(self.notes.peak_within_share[org] - seats for org, seats in RESERVED.items())
         peaks = " and ".join(str(self.notes.peak_within_share[org]) for org in RESERVED)
         figures.insert(
@@ -107,7 +112,7 @@ class _Run:
             off = abs(100 * tokens["B"] / tokens.total() - 18.75)
         return Figure("GPU-hours off the shares", f"{off:.1f} points", "2", off <= 2)
 
-    async def bursts(self):
+    async def bursts(self, count):
         """A fills every slot with long work, and B asks one gateway after another for all its seats.
 
         Some of that work ends meanwhile, and some bursts come just as the last one's slots are lent again.
@@ -120,7 +125,7 @@ class _Run:
         async with clients(400, flood):
             await asyncio.sleep(6)
             self.notes.closed.clear()
-            for port in (self.site.ports * BURSTS)[:BURSTS]:
+            for port in (self.site.ports * count)[:count]:
                 burst = [chat(port, self.keys["B"], "B", 80, stream=True) for _ in range(RESERVED["B"])]
                 done, late = await asyncio.wait(map(asyncio.ensure_future, burst), timeout=12)
                 waits += [each.result().first_byte_after if each.result().good else 12 for each in done]
@@ -130,6 +135,7 @@ class _Run:
         longest, most = max(waits), RECLAIM_AFTER + 1
         shown = f"{longest:.2f} s" if longest < 12 else "over 10 s"
         return [
+            Figure("Owners that waited over 1 s", str(sum(wait > 1 for wait in waits))),
             Figure(f"Owners that waited over {most} s", str(sum(wait > most for wait in waits))),
             Figure("Longest wait of an owner at one gateway", shown, f"{most} s", longest <= most),
             Figure(f"Borrowers closed for those {len(waits)} owners", str(closed)),

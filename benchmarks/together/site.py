@@ -1,6 +1,5 @@
 """The processes, and the balancer that can stand before them."""
 
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from benchmarks.speed.processes import START_SECONDS, Failed, free_port
 from tests.faults.site import MASTER_KEY, call
+from tests.support import proxies
 from tests.support.postgres import PostgresServer
 from tests.support.valkey import ValkeyServer
 
@@ -89,13 +89,13 @@ class Site(ExitStack):
         text = text.replace("listen 80;", f"listen 127.0.0.1:{port};").replace(":80\n", f"127.0.0.1:{port}\n")
         (self.folder / "balancer").write_text(text)
         (self.folder / "nginx.conf").write_text(_NGINX)
-        options = {"nginx": ["-p", ".", "-e", "stderr", "-c", "nginx.conf"], "haproxy": ["-f", "balancer"]}
-        if (program := shutil.which(name)) is None:
-            raise Failed(f"{name} is not on the PATH")
-        process = self._run(program, *options[name])
-        until(f"{name} relays", lambda: self._alive(process) and call(port, "/healthz"))
-        yield port
-        process.kill()
+        options = {
+            "nginx": ["-p", self.folder, "-e", "stderr", "-c", "nginx.conf"],
+            "haproxy": ["-db", "-f", self.folder / "balancer"],
+        }
+        with proxies.running(name, *options[name], port=port, log=self.folder / f"{name}.log"):
+            until(f"{name} relays", lambda: call(port, "/healthz"))
+            yield port
 
     def _serve(self, port):
         self.processes[port] = self._run(sys.executable, "-m", "llmflow", "serve", "-c", f"{port}.hcl")

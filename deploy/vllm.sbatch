@@ -19,6 +19,7 @@ load=${LOAD_SECONDS:-1200}  # for the successor to get a node and load the model
 drain=${DRAIN_SECONDS:-600} # for the longest request to finish
 pause=${RETRY_SECONDS:-60}  # after a failed start, and twice as long after each further one
 max_failed_starts=6         # in a row, after which the chain ends
+max_tries=5                 # of a Slurm command, `pause` seconds apart
 
 # `vllm.sbatch MODEL KEY_FILE [vLLM's flags]` runs one job for an upstream block with preemption_slots = 256.
 if [[ ${1:?the arguments of llmflow-vllm serve} != --* ]]; then
@@ -29,7 +30,17 @@ if [[ ${1:?the arguments of llmflow-vllm serve} != --* ]]; then
     --no-scheduler-reserve-full-isl --long-prefill-token-threshold 1024 --max-num-seqs 256 "${@:3}"
 fi
 
-facts=$(SLURM_TIME_FORMAT=%s squeue --noheader --jobs="$SLURM_JOB_ID" --format='%S %e %l %k')
+# A busy or restarting controller fails commands for a while, which must not end the chain.
+retry() {
+  local try
+  for ((try = 1; try < max_tries; try++)); do
+    "$@" && return
+    sleep "$pause"
+  done
+  "$@"
+}
+
+facts=$(SLURM_TIME_FORMAT=%s retry squeue --noheader --jobs="$SLURM_JOB_ID" --format='%S %e %l %k')
 read -r start end limit comment <<<"$facts"
 failed_starts=0
 [[ ! $comment =~ ^failed_starts=([0-9]+)$ ]] || failed_starts=${BASH_REMATCH[1]}
@@ -39,13 +50,26 @@ if [[ $limit != [0-9]* ]] || ((end - start < 2 * load + drain)); then
   exit 78
 fi
 
+# Prints the successor's id. A failed `sbatch` may still have submitted its job, so that is looked for first.
+submit_successor() {
+  local id dependency name pending
+  pending=$(squeue --noheader --user="$UID" --states=PENDING --format='%i %E %j') || return
+  while read -r id dependency name; do
+    if [[ ${dependency%%(*} == "afterany:$SLURM_JOB_ID" && $name == "$SLURM_JOB_NAME" ]]; then
+      echo "$id"
+      return
+    fi
+  done <<<"$pending"
+  # The dependency makes the successor start at once if this job fails or is killed.
+  sbatch --parsable --dependency="afterany:$SLURM_JOB_ID" --job-name="$SLURM_JOB_NAME" --time="$limit" \
+    --partition="$SLURM_JOB_PARTITION" ${SLURM_JOB_ACCOUNT:+--account="$SLURM_JOB_ACCOUNT"} \
+    ${SLURM_JOB_QOS:+--qos="$SLURM_JOB_QOS"} ${SLURM_JOB_RESERVATION:+--reservation="$SLURM_JOB_RESERVATION"} \
+    "$0" "$@"
+}
+
 trap 'ending=yes' USR1
 ending=
-# The dependency makes the successor start at once if this job fails or is killed.
-next=$(sbatch --parsable --dependency="afterany:$SLURM_JOB_ID" --job-name="$SLURM_JOB_NAME" --time="$limit" \
-  --partition="$SLURM_JOB_PARTITION" ${SLURM_JOB_ACCOUNT:+--account="$SLURM_JOB_ACCOUNT"} \
-  ${SLURM_JOB_QOS:+--qos="$SLURM_JOB_QOS"} ${SLURM_JOB_RESERVATION:+--reservation="$SLURM_JOB_RESERVATION"} \
-  "$0" "$@") ||
+next=$(retry submit_successor "$@") ||
   echo "no successor could be submitted, so the chain ends with this job" >&2
 next=${next%%;*}
 end_chain() {
@@ -89,5 +113,5 @@ trap 'end_chain; stop' USR1
 # Lift the dependency ahead of the drain, unless the engine has ended by then.
 overlap_in=$((end - drain - load - $(date +%s)))
 [[ -z $next ]] || timeout "$((overlap_in > 0 ? overlap_in : 1))" tail --pid="$engine" -f /dev/null ||
-  scontrol update JobId="$next" Dependency= &
+  retry scontrol update JobId="$next" Dependency= &
 finish

@@ -1,4 +1,4 @@
-"""The shipped job script under a real Slurm, as an ordinary user whose engine never comes up."""
+"""The shipped job script under a real Slurm, when the engine never comes up or Slurm does not answer."""
 
 import os
 import shutil
@@ -34,3 +34,27 @@ def test_failed_starts_are_tried_again_after_a_pause_and_then_end_the_chain():
             "the engine did not come up; job 3 tries again in 2 s",
             "3 starts in a row have failed, so the chain ends",
         ]
+
+
+# Each command fails at first. The second `sbatch` does submit its job, as when only the answer is lost.
+UNRELIABLE = {
+    "squeue": '! mkdir not-answered 2>/dev/null || exit 1\nexec /usr/bin/squeue "$@"',
+    "sbatch": '! mkdir not-submitted 2>/dev/null || exit 1\n/usr/bin/sbatch "$@" >/dev/null\nexit 1',
+    "llmflow-vllm": "echo the engine ran\nexit 78",
+}
+
+
+def test_a_job_outlasts_a_controller_that_does_not_answer_and_submits_one_successor():
+    with tempfile.TemporaryDirectory() as name, running_slurm(Path(name)) as slurm:
+        (home := Path(name) / "home").mkdir()
+        for command, script in UNRELIABLE.items():
+            (home / command).write_text(f"#!/bin/sh\n{script}\n")
+            (home / command).chmod(0o755)
+        environment = slurm.environment | {"PATH": f"{home}:{os.defpath}", "RETRY_SECONDS": "1"}
+
+        submit = ["/usr/bin/sbatch", CHECKOUT / "deploy/vllm.sbatch", "--model", "m"]
+        subprocess.run(submit, cwd=home, env=environment, check=True)
+
+        # Status 78 makes the job cancel its successor, so it has learnt the successor's id.
+        slurm.wait_for("FAILED\nCANCELLED", "squeue", "--noheader", "--states=all", "--format=%T", "--sort=i")
+        assert (home / "slurm-1.out").read_text().splitlines()[-1] == "the engine ran"

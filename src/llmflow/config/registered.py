@@ -51,10 +51,17 @@ def with_registered(settings: Settings, leases: Iterable[Lease], epoch: float = 
     return settings if models == settings.models else replace(settings, models=models)
 
 
+def configured_seats(settings: Settings, pool: str) -> int:
+    """Return a pool's `capacity`, or 0 if that is ignored because all the pool's engines register."""
+    models = [model for model in settings.models.values() if model.pool == pool]
+    ignored = models and not any(configured_upstreams(model.upstreams) for model in models)
+    return 0 if ignored else settings.pools[pool].capacity
+
+
 def total_seats(settings: Settings, pool: str) -> int:
-    """Return a pool's `capacity` plus the seats of its registered engines."""
+    """Return the seats of a pool's engines, both those in the file and those that have registered."""
     upstreams = (each for model in settings.models.values() if model.pool == pool for each in model.upstreams)
-    return settings.pools[pool].capacity + sum(
+    return configured_seats(settings, pool) + sum(
         each.seats for each in upstreams if isinstance(each, RegisteredUpstream)
     )
 

@@ -11,7 +11,14 @@ import pytest
 import trustme
 
 from llmflow.clock import Clock
-from llmflow.config.settings import Address, AlertSettings, SmtpSettings, StoreSettings, TlsSettings
+from llmflow.config.settings import (
+    Address,
+    AlertSettings,
+    RegistrationSettings,
+    SmtpSettings,
+    StoreSettings,
+    TlsSettings,
+)
 from llmflow.simulation.server import EngineSettings
 from llmflow.store.db import file_systems
 from llmflow.store.db.sqlite import SqliteDatabase
@@ -203,6 +210,15 @@ def test_open_files_for_256_seats(limit, level):
 
     assert finding.level == level
     assert level == "ok" or "to 2144 or more" in finding.remedy
+
+
+@pytest.mark.parametrize(("urls", "seats"), [((), 4), (("http://engine.example",), 104)])
+def test_open_files_are_counted_for_a_capacity_only_if_the_file_has_an_engine(urls, seats, monkeypatch):
+    monkeypatch.setattr(host_checks.resource, "getrlimit", lambda _: (1024, 1024))
+    registration = RegistrationSettings(token="t", networks=(), engine_capacity=4, key="k")
+    site = settings(model(*urls, registration=registration), capacity=100)
+
+    assert next(host_checks.check_host(site, [])).detail.endswith(f"for {seats} seats")
 
 
 def test_plain_http_on_a_network():

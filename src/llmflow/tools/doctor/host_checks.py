@@ -6,6 +6,7 @@ import stat
 from collections.abc import Collection, Iterator
 
 from llmflow.config.network import is_loopback
+from llmflow.config.registered import configured_seats
 from llmflow.config.settings import Settings
 from llmflow.http.listeners import RESERVED_DESCRIPTORS
 from llmflow.http.server import bind
@@ -22,7 +23,9 @@ def check_host(settings: Settings, secret_files: Collection[str]) -> Iterator[Fi
     one_job_each = sum(
         each.registration.engine_capacity for each in settings.models.values() if each.registration
     )
-    yield check_open_files(hard, sum(pool.capacity for pool in settings.pools.values()) + one_job_each)
+    yield check_open_files(
+        hard, sum(configured_seats(settings, pool) for pool in settings.pools) + one_job_each
+    )
     yield _check_secret_modes(secret_files)
     addresses = [settings.listen, *filter(None, [settings.admin_listen])]
     exposed = [str(address) for address in addresses if not is_loopback(address.host)]

@@ -34,13 +34,16 @@ fi
 retry() {
   local try
   for ((try = 1; try < max_tries; try++)); do
-    "$@" && return
+    "$@" && return 0 # In a trap, a bare `return` would give the status from before the trap.
     sleep "$pause"
   done
   "$@"
 }
 
-facts=$(SLURM_TIME_FORMAT=%s retry squeue --noheader --jobs="$SLURM_JOB_ID" --format='%S %e %l %k')
+facts=$(SLURM_TIME_FORMAT=%s retry squeue --noheader --jobs="$SLURM_JOB_ID" --format='%S %e %l %k') || {
+  echo "Slurm does not answer, so no engine is started, and the chain ends with this job" >&2
+  exit 1
+}
 read -r start end limit comment <<<"$facts"
 failed_starts=0
 [[ ! $comment =~ ^failed_starts=([0-9]+)$ ]] || failed_starts=${BASH_REMATCH[1]}
@@ -50,7 +53,7 @@ if [[ $limit != [0-9]* ]] || ((end - start < 2 * load + drain)); then
   exit 78
 fi
 
-# Prints the successor's id. A failed `sbatch` may still have submitted its job, so that is looked for first.
+# Prints the successor's id. A failed `sbatch` may still have submitted the job, so look for that job first.
 submit_successor() {
   local id dependency name pending
   pending=$(squeue --noheader --user="$UID" --states=PENDING --format='%i %E %j') || return
@@ -72,9 +75,16 @@ ending=
 next=$(retry submit_successor "$@") ||
   echo "no successor could be submitted, so the chain ends with this job" >&2
 next=${next%%;*}
+# Runs a command on the pending successor. Its failure does not count if the successor is no longer pending.
+on_pending() {
+  local pending
+  "$@" && return 0
+  pending=$(squeue --noheader --user="$UID" --states=PENDING --format=%i) && ! grep -qx "$next" <<<"$pending"
+}
 end_chain() {
   [[ -n $next ]] || return 0
-  scancel --quiet --state=PENDING "$next" || true
+  retry on_pending scancel --quiet --state=PENDING "$next" ||
+    echo "job $next could not be cancelled, so the chain goes on" >&2
   scancel --quiet --state=RUNNING --batch --signal=USR1 "$next" || true # It may have started just now.
 }
 # The successor learns the count from its comment. Without a pause and a limit, jobs would fail for ever.
@@ -85,8 +95,10 @@ count_failed_start() {
   elif [[ -n $next ]]; then
     local seconds=$((pause << (failed_starts - 1)))
     echo "the engine did not come up; job $next tries again in $seconds s" >&2
-    scontrol update JobId="$next" StartTime="now+$seconds" Comment="failed_starts=$failed_starts" ||
-      scancel --quiet --state=PENDING "$next" # A successor that already runs is left alone.
+    retry on_pending scontrol update JobId="$next" StartTime="now+$seconds" \
+      Comment="failed_starts=$failed_starts" && return 0
+    echo "job $next could not be postponed, so the chain ends" >&2
+    end_chain
   fi
 }
 
@@ -113,5 +125,5 @@ trap 'end_chain; stop' USR1
 # Lift the dependency ahead of the drain, unless the engine has ended by then.
 overlap_in=$((end - drain - load - $(date +%s)))
 [[ -z $next ]] || timeout "$((overlap_in > 0 ? overlap_in : 1))" tail --pid="$engine" -f /dev/null ||
-  retry scontrol update JobId="$next" Dependency= &
+  retry on_pending scontrol update JobId="$next" Dependency= &
 finish

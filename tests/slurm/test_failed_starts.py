@@ -36,15 +36,18 @@ def test_failed_starts_are_tried_again_after_a_pause_and_then_end_the_chain():
         ]
 
 
-# Each command fails at first. The second `sbatch` does submit its job, as when only the answer is lost.
-UNRELIABLE = {
-    "squeue": '! mkdir not-answered 2>/dev/null || exit 1\nexec /usr/bin/squeue "$@"',
-    "sbatch": '! mkdir not-submitted 2>/dev/null || exit 1\n/usr/bin/sbatch "$@" >/dev/null\nexit 1',
-    "llmflow-vllm": "echo the engine ran\nexit 78",
+def failing_once(command, then=""):
+    return f'! mkdir {command}-has-failed 2>/dev/null || exit 1\n/usr/bin/{command} "$@" {then}'
+
+
+# The second `sbatch` fails too, but submits its job, as when only the answer is lost.
+UNRELIABLE = {name: failing_once(name) for name in ("squeue", "scontrol", "scancel")} | {
+    "sbatch": failing_once("sbatch", then=">/dev/null; exit 1"),
+    "llmflow-vllm": 'echo the engine ran; [ "$SLURM_JOB_ID" = 1 ] && exit 1; exit 78',
 }
 
 
-def test_a_job_outlasts_a_controller_that_does_not_answer_and_submits_one_successor():
+def test_a_chain_outlasts_a_controller_that_fails_commands_and_no_job_is_submitted_twice():
     with tempfile.TemporaryDirectory() as name, running_slurm(Path(name)) as slurm:
         (home := Path(name) / "home").mkdir()
         for command, script in UNRELIABLE.items():
@@ -55,6 +58,7 @@ def test_a_job_outlasts_a_controller_that_does_not_answer_and_submits_one_succes
         submit = ["/usr/bin/sbatch", CHECKOUT / "deploy/vllm.sbatch", "--model", "m"]
         subprocess.run(submit, cwd=home, env=environment, check=True)
 
-        # Status 78 makes the job cancel its successor, so it has learnt the successor's id.
-        slurm.wait_for("FAILED\nCANCELLED", "squeue", "--noheader", "--states=all", "--format=%T", "--sort=i")
-        assert (home / "slurm-1.out").read_text().splitlines()[-1] == "the engine ran"
+        # The first job postpones its successor. The second is refused, and so cancels the third.
+        ended = "FAILED (null)\nFAILED failed_starts=1\nCANCELLED (null)"
+        slurm.wait_for(ended, "squeue", "--noheader", "--states=all", "--format=%T %k", "--sort=i")
+        assert ["the engine ran" in path.read_text() for path in home.glob("slurm-*.out")] == [True, True]

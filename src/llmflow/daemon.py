@@ -23,6 +23,7 @@ from llmflow.config.settings import Settings
 from llmflow.errors import ApiError
 from llmflow.store.db.file_systems import danger_of
 from llmflow.store.migration_process import migrate_in_child
+from llmflow.tasks import unless_stopped
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,10 @@ async def run_until_stopped(
     sys.setswitchinterval(0.001)
 
     clock = Clock()
-    await migrate_in_child(settings.store, clock)
+    await unless_stopped(migrate_in_child(settings.store, clock), stop)
+    if stop.is_set():  # A migration is one transaction, so the next start finds the store whole.
+        log.info("stopped before the start")
+        return True
     gateway = await Gateway.start(settings, clock)
     gateway.reloader.read = read_config
     _warn_of_unsafe_disks(gateway)

@@ -45,10 +45,10 @@ def calibrate(config: str, pool: str | None, gpus: tuple[str, ...], json_wanted:
 
     from llmflow import process
     from llmflow.clock import Clock
+    from llmflow.tasks import unless_stopped
     from llmflow.tools.calibrate import plan, results
     from llmflow.tools.calibrate.measurement import calibrate as measure
     from llmflow.tools.registered_engines import with_registered_engines
-    from llmflow.tools.tasks import unless_stopped
 
     settings = with_registered_engines(load(config).settings)
     name = plan.choose_pool(settings, pool)

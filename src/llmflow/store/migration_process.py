@@ -5,9 +5,10 @@ is left to the gateway, which starts even while that server is unreachable.
 """
 
 import asyncio
+import logging
 import math
 import pickle
-from contextlib import suppress
+from pathlib import Path
 
 from llmflow.clock import Clock
 from llmflow.config.settings import StoreSettings
@@ -15,15 +16,20 @@ from llmflow.errors import OperatorError
 from llmflow.store.db.opening import open_database
 from llmflow.worker import Worker, WorkerFailed
 
+log = logging.getLogger(__name__)
+
 
 async def migrate_in_child(settings: StoreSettings, clock: Clock) -> None:
-    """Raises `OperatorError` if the store cannot be used."""
-    if settings.kind != "sqlite" or await asyncio.to_thread(_is_current, settings):
+    """Raises `OperatorError` if the store cannot be used. Cancelling kills the child."""
+    if settings.kind != "sqlite" or not settings.path or await asyncio.to_thread(_is_current, settings):
         return
+    if await asyncio.to_thread(Path(settings.path).exists):  # A new store takes no time.
+        log.info("the store is being migrated")
     worker = Worker(Migration(), clock, backlog=1, deadline=math.inf, niceness=0)
     try:
-        with suppress(WorkerFailed):  # The gateway then migrates the store by itself.
-            await worker.call(settings)
+        await worker.call(settings)
+    except WorkerFailed as failure:
+        log.warning("the child process failed, so the gateway migrates", extra={"error": f"it {failure}"})
     finally:
         await worker.close()
 

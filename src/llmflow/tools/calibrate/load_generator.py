@@ -11,11 +11,11 @@ from typing import Any
 from llmflow.errors import OperatorError
 from llmflow.gateway.engines.client import EngineError, NoMetrics, VllmClient
 from llmflow.gateway.engines.metrics import EngineMetrics
+from llmflow.tasks import task_scope
 from llmflow.tools.calibrate.plan import RequestShape
 from llmflow.tools.calibrate.pricing import TimedLoad
 from llmflow.tools.calibrate.search import summarise_trial
 from llmflow.tools.synthetic_load import BACKGROUND_PRIORITY, COMPLETIONS, EMBEDDINGS, random_prompt
-from llmflow.tools.tasks import task_scope
 
 FAST_POLL_SECONDS = 0.1  # a few of the engine's steps, so that a peak is seen
 SLOW_POLL_SECONDS = 0.5  # while throughput is timed, since a reading costs the engine time

@@ -14,6 +14,7 @@ from functools import partial
 from llmflow.clock import Clock
 from llmflow.errors import OperatorError
 from llmflow.gateway.engines.client import VllmClient
+from llmflow.tasks import task_scope
 from llmflow.tools.calibrate import search
 from llmflow.tools.calibrate.load_generator import LoadGenerator
 from llmflow.tools.calibrate.plan import CalibrationOptions, EngineToMeasure, RequestShape, choose_shape
@@ -21,7 +22,6 @@ from llmflow.tools.calibrate.pricing import EngineSpeed, TimedLoad, embedding_sp
 from llmflow.tools.calibrate.results import Calibration, EngineResult, conclude
 from llmflow.tools.calibrate.search import Bottleneck, Trial
 from llmflow.tools.synthetic_load import BACKGROUND_PRIORITY, random_prompt
-from llmflow.tools.tasks import task_scope
 
 ANSWER_SECONDS = 30.0  # for calls that need no GPU; an overloaded vLLM's HTTP server is slow
 FIRST_SLOT_TRIAL = 16  # requests; each further trial has four times as many

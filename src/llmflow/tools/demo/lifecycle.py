@@ -13,12 +13,12 @@ from llmflow.clock import Clock
 from llmflow.config.settings import Address
 from llmflow.errors import OperatorError
 from llmflow.simulation.server import EngineSettings, SimulatedVllm
+from llmflow.tasks import unless_stopped
 from llmflow.tools.demo import history, terminal
 from llmflow.tools.demo.cluster import DemoAccess, DemoEngine, cluster_settings, discover
 from llmflow.tools.demo.figures import LastLogLine, SnapshotReader, read_bill
 from llmflow.tools.demo.login import DemoLogin
 from llmflow.tools.demo.traffic import Traffic
-from llmflow.tools.tasks import unless_stopped
 
 FRAME_SECONDS = 0.25
 GRACE_SECONDS = 1.0  # for a visitor's request that is under way at the end

@@ -10,6 +10,7 @@ from llmflow.config.load import ConfigError, load_settings
 from llmflow.config.settings import Settings
 from llmflow.errors import OperatorError
 from llmflow.http.tls import server_context
+from llmflow.tasks import task_scope
 from llmflow.tools.doctor import (
     certificate_checks,
     engine_checks,
@@ -20,7 +21,6 @@ from llmflow.tools.doctor import (
 )
 from llmflow.tools.doctor.findings import Finding, Subject
 from llmflow.tools.registered_engines import with_registered_engines
-from llmflow.tools.tasks import task_scope
 
 ENGINES_AT_ONCE = 8  # a probe reads 67 KB of metrics twenty times a second
 

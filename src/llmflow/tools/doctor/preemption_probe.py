@@ -19,9 +19,9 @@ import math
 from contextlib import AsyncExitStack
 
 from llmflow.gateway.engines.metrics import EngineMetrics
+from llmflow.tasks import task_scope
 from llmflow.tools.doctor.probe_target import ProbeTarget
 from llmflow.tools.synthetic_load import BACKGROUND_PRIORITY, random_prompt
-from llmflow.tools.tasks import task_scope
 
 POLL_SECONDS = 0.05
 IDLE_READINGS = 100  # the requests of an earlier probe take a step or two to leave the gauges

@@ -22,9 +22,9 @@ from typing import Literal
 
 from llmflow.gateway.engines.client import Answer
 from llmflow.scheduler.gauges import Gauges
+from llmflow.tasks import task_scope
 from llmflow.tools.doctor.probe_target import URGENT, ProbeTarget
 from llmflow.tools.synthetic_load import BACKGROUND_PRIORITY, COMPLETIONS, EMBEDDINGS, random_prompt
-from llmflow.tools.tasks import task_scope
 
 # vLLM serves the lowest priority first, so both of these are behind `URGENT`.
 FILLER = BACKGROUND_PRIORITY

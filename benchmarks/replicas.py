@@ -21,6 +21,8 @@ def main():
     parser.add_argument("--balancers", nargs="*", choices=BALANCERS, default=BALANCERS)
     parser.add_argument("--bursts", type=int, help="only an owner's waits, in this many bursts of 4 s each")
     options = parser.parse_args()
+    if options.bursts is not None and options.bursts < 1:
+        parser.error("--bursts must be 1 or more")
     raise_file_limit()
     try:
         if options.cost:

@@ -36,7 +36,7 @@ def test_a_profile_is_kept_until_the_key_is_read_again_and_the_key_s_use_outlast
     second = site.profiles.of(Key(id="k", org="A", team="a", rpm=9))
 
     assert (first.limits.rpm, second.limits.rpm) == (5, 9)
-    assert second.use is first.use is site.key_uses.of(KEY, 0)
+    assert second.key_use is first.key_use is site.key_uses.of(KEY, 0)
 
 
 def test_a_reload_gives_a_profile_the_new_settings_and_reservation(site):
@@ -58,7 +58,7 @@ def test_a_replica_that_keeps_to_its_fraction_gets_the_smaller_reservation_witho
 
 
 def test_an_end_user_s_profile_keeps_no_use_since_an_idle_end_user_is_forgotten(site):
-    assert site.profiles.of(Key(id="k", org="A", team="a", owner="p", for_end_user=True)).use is None
+    assert site.profiles.of(Key(id="k", org="A", team="a", owner="p", for_end_user=True)).key_use is None
 
 
 def test_profiles_are_dropped_at_their_limit(site, monkeypatch):

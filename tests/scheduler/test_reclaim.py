@@ -129,6 +129,18 @@ def test_a_kept_slot_is_soon_lent_again_and_later_the_line_comes_back():
     assert site.engines[0].inflight > 8
 
 
+def test_a_borrower_that_goes_back_with_the_victim_counts_as_reclaimed_if_it_may_have_run():
+    site, running = full()
+    waiting = site.ask_many(2, "Z")
+    site.read(4, waiting=2, kv_usage=0.8, kv_tokens=100_000)  # vLLM may have preempted the two that wait.
+    site.ask("B")
+
+    site.read(4, waiting=3, after=0.5, kv_usage=0.8, kv_tokens=100_000)
+
+    assert site.recalled == [*waiting, running[-1]]
+    assert [job.reclaims for job in site.recalled] == [1, 1, 1]
+
+
 def test_borrowers_that_seem_to_wait_go_back_with_the_victim_since_one_may_have_its_slot():
     site, running = full()
     waiting = site.ask_many(2, "Z")

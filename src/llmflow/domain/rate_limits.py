@@ -24,7 +24,7 @@ class KeyLimits(Struct, frozen=True, gc=False):
     max_inflight: int
     rpm: int
     tpm: int
-    whose: str  # for a refusal's message
+    subject: str  # "key" or "person", for a refusal's message
     request_headers: bytes
     token_headers: bytes
 
@@ -34,7 +34,7 @@ class KeyLimits(Struct, frozen=True, gc=False):
             max_inflight=key.max_inflight,
             rpm=key.rpm,
             tpm=key.tpm,
-            whose="person" if key.for_end_user else "key",
+            subject="person" if key.for_end_user else "key",
             request_headers=_HEADERS % (b"requests", key.rpm, b"requests"),
             token_headers=_HEADERS % (b"tokens", key.tpm, b"tokens"),
         )
@@ -119,7 +119,7 @@ class KeyUse:
             self._requests.wait(limits.rpm - 1, now) if too_often else 0,
             self._tokens.wait(limits.tpm - 1, now) if too_much else 0,
         )
-        reason = f"{limit} reached for this {limits.whose}"
+        reason = f"{limit} reached for this {limits.subject}"
         raise ApiError(429, reason, retry_after=wait, headers=self.headers(limits, now))
 
     def take(self, estimated_tokens: int, now: float) -> None:
@@ -170,13 +170,13 @@ class KeyUses:
         self._keys: defaultdict[str, KeyUse] = defaultdict(KeyUse)
         self._end_users: defaultdict[str, OrderedDict[str, KeyUse]] = defaultdict(OrderedDict)
 
-    def lasting(self, key: Key) -> KeyUse | None:
-        """Return a `KeyUse` that the caller may keep, or None for an end user, whose use can be forgotten."""
+    def permanent(self, key: Key) -> KeyUse | None:
+        """Find or make a `KeyUse` that the caller may keep. An end user has none, and is dropped if idle."""
         return None if key.for_end_user else self._keys[key.id]
 
     def of(self, key: Key, now: float) -> KeyUse:
         """Raises `ApiError` for a new end user of a front end that has too many."""
-        if use := self.lasting(key):
+        if use := self.permanent(key):
             return use
         end_users = self._end_users[key.id]
         if key.owner not in end_users:

@@ -189,7 +189,7 @@ class Admission:
             self._counters.denied[key.team, "budget"] += 1
             raise blocking_budget
         try:
-            use = KeyUse() if background else profile.use or self.key_uses.of(key, now)
+            use = KeyUse() if background else (profile.key_use or self.key_uses.of(key, now))
             use.check(profile.limits, now, receiving)
         except ApiError:
             self._counters.denied[key.team, "rate_limit"] += 1

@@ -1,8 +1,8 @@
 """What is the same for every request of one key. It is worked out at the key's first request, and kept.
 
 A profile lasts until the key is read from the store again, or until the scheduler is configured again, which
-every reload does. Budgets are read far more often than that. So a profile has the *payer*, under which the
-ledger keeps the list of that payer's budgets.
+every reload does. Budgets are read from the store more often than that, so a profile keeps only the *payer*:
+the tuple under which the ledger lists the budgets.
 """
 
 from msgspec import Struct
@@ -35,7 +35,7 @@ class KeyProfile(dict[str, ModelAccess]):
     only model.
     """
 
-    __slots__ = ("_scheduler", "cache_scope", "key", "limits", "sender", "settings", "use")
+    __slots__ = ("_scheduler", "cache_scope", "key", "key_use", "limits", "sender", "settings")
 
     def __init__(self, key: Key, config: GatewayConfig, scheduler: Scheduler, key_uses: KeyUses) -> None:
         self.key = key
@@ -43,7 +43,7 @@ class KeyProfile(dict[str, ModelAccess]):
         self.settings = config.settings
         self.cache_scope = config.isolation.scope(key)
         self.limits = KeyLimits.of(key)
-        self.use = key_uses.lasting(key)
+        self.key_use = key_uses.permanent(key)  # None for an end user
         self._scheduler = scheduler
 
     def __missing__(self, name: str) -> ModelAccess:

@@ -32,7 +32,7 @@ from llmflow.clock import Clock
 from llmflow.config.settings import FallbackReason, Model
 from llmflow.domain.keys import Key, request_tags
 from llmflow.domain.ledger import Ledger
-from llmflow.domain.rate_limits import KeyUse
+from llmflow.domain.rate_limits import KeyLimits, KeyUse
 from llmflow.domain.records import Record
 from llmflow.errors import ApiError, internal_error, no_such_model, shutting_down
 from llmflow.fairness.accounts import Accounts
@@ -180,6 +180,10 @@ class InferenceRequest:
         self._expires_at: float | None = None  # by `max_request_duration`
         self._heartbeat = config.limits.heartbeat_interval if parsed.stream else math.inf
         self._written_at = arrived_at
+
+    @property
+    def limits(self) -> KeyLimits:
+        return self._profile.limits
 
     # Admission
 

@@ -44,7 +44,7 @@ def run_steps(steps: Steps[None]) -> None:
 
 
 def as_answer(error: Exception, request_id: bytes) -> ApiError:
-    """Return the answer for whatever a handler has raised. All but `ApiError` is logged as a bug."""
+    """Return the answer for what a handler has raised. Any exception but `ApiError` is a bug, and logged."""
     if not isinstance(error, ApiError):
         log.error("request failed", exc_info=error, extra={"request_id": request_id.decode()})
         return internal_error()

@@ -132,13 +132,13 @@ class Job(Struct, eq=False):
 
 
 class Association(Struct, frozen=True):
-    """As in Slurm: who sends, for which model, and the accounts that their jobs count against."""
+    """One sender's use of one model, with the accounts that its jobs count against. The term is Slurm's."""
 
     model: str
     group: EngineGroup
     reservation: Reservation
     team: Team
-    key: str
+    sender: str  # the id of a key, or of one end user of a front end
 
     def job(
         self,
@@ -168,7 +168,7 @@ class Association(Struct, frozen=True):
             self.group,
             self.reservation.background if background else self.reservation,
             self.team,
-            self.key,
+            self.sender,
             sequences,
             seats,
             prompt_tokens,

@@ -29,7 +29,8 @@ necessary.
 The gauges tell how many requests wait, but not which, and requests that are sent together can reach the
 engine in any order. So a victim may really be waiting, while a borrower that seems to wait has its slot. No
 reading would show that closing the victim has freed nothing. When victims are closed for slots, the
-borrowers that seem to wait are therefore called back with them.
+borrowers that seem to wait are therefore called back with them. Such a borrower counts as reclaimed only if
+it may have run, and so may lose work.
 
 Background jobs, the lines of batches, are the first victims, whatever their organisation and whatever the
 pool's `reclaim`. They alone are also closed for a request that is not guaranteed, after the same wait, and
@@ -131,7 +132,7 @@ class Reclaimer:
         victims, helped, stranded = _plan(engine, now)
         if victims and engine.out_of_slots:
             engine.reclaim_cooldown.begin(engine.concurrency.peak, now)
-            victims = [*_mistakable_for(victims, engine, helped), *victims]
+            victims = [*_waiters_that_may_be_running(victims, engine, helped), *victims]
         elif victims:  # the victims' KV cache goes to fewer, longer prompts
             engine.shrink(
                 sum(each.running for each in victims) - sum(each.waiting_sequences for each in helped)
@@ -207,8 +208,13 @@ def _can_be_called_back(dispatch: Dispatch, now: float) -> bool:
     return not dispatch.remote and now - dispatch.sent_at >= CALL_BACK_AFTER and _has_only_waited(dispatch)
 
 
-def _mistakable_for(victims: list[Dispatch], engine: Engine, helped: list[Dispatch]) -> list[Dispatch]:
-    """Return the borrowers that seem to wait, but may have the slot that a victim seems to have."""
+def _waiters_that_may_be_running(
+    victims: list[Dispatch], engine: Engine, helped: list[Dispatch]
+) -> list[Dispatch]:
+    """Return the borrowers that seem to wait, but may have the slot that a victim seems to have.
+
+    They can be of any organisation. When only lines of batches are closed, no other request is disturbed.
+    """
     only_background = all(victim.job.background for victim in victims)
     return [
         each

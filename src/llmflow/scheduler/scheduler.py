@@ -138,11 +138,11 @@ class Scheduler:
 
     # The life of a job
 
-    def association(self, model: str, org: str, team: str, key: str) -> Association:
+    def association(self, model: str, org: str, team: str, sender: str) -> Association:
         """Return what makes a sender's jobs for a configured model. It is valid for this `generation`."""
         group = self._groups[model]
         reservation = group.reservation(org)
-        return Association(model, group, reservation, reservation.account.team(team), key)
+        return Association(model, group, reservation, reservation.account.team(team), sender)
 
     def submit(self, job: Job, now: float, budget_checked: bool = False) -> list[Order]:
         """Dispatch, queue or refuse a new job. In every case the caller must `finish` the job in the end.

@@ -11,7 +11,7 @@ from hypothesis.stateful import initialize, invariant, rule
 
 from llmflow.domain.keys import Key
 from llmflow.domain.ledger import Ledger
-from llmflow.domain.rate_limits import KeyUse, KeyUses
+from llmflow.domain.rate_limits import KeyLimits, KeyUse, KeyUses
 from llmflow.gateway.replicas.coordinator import Coordinator
 from llmflow.scheduler.fairshare import BORROWING
 from tests.scheduler import test_invariants as single
@@ -34,6 +34,10 @@ class Request:
     asked_about: object = None  # a dispatch
     sent: object = None  # a dispatch
     refused: bool = False
+
+    @property
+    def limits(self):
+        return KeyLimits.of(self.key)
 
     def wake(self):
         self.asked_about = None

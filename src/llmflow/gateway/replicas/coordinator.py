@@ -31,7 +31,7 @@ import msgspec
 from llmflow.config.settings import Settings
 from llmflow.domain.keys import Key
 from llmflow.domain.ledger import Hold, payer_of
-from llmflow.domain.rate_limits import KeyLimits, KeyUse, KeyUses
+from llmflow.domain.rate_limits import KeyUse, KeyUses
 from llmflow.domain.records import Record
 from llmflow.errors import ApiError
 from llmflow.gateway.accounting.budgets import Budgets
@@ -372,7 +372,7 @@ class Coordinator:
             return
         announcement.key_confirmed = True
         request, parts, now = announcement.request, self.status.parts, self._now()
-        limits, use, refusal = KeyLimits.of(request.key), request.key_use, None
+        limits, use, refusal = request.limits, request.key_use, None
         if not (limits.max_inflight or limits.rpm or limits.tpm) or (request.job and request.job.background):
             return
         if parts > 1:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from llmflow.domain.keys import Key
-from llmflow.domain.rate_limits import KeyUse
+from llmflow.domain.rate_limits import KeyLimits, KeyUse
 from llmflow.errors import ApiError
 from llmflow.gateway.replicas.holds import SharedHold
 from llmflow.gateway.replicas.messages import CooldownEnded, Granted, Message, Reclaimed, RequestState
@@ -23,6 +23,8 @@ class LocalRequest(Protocol):
     def id(self) -> bytes: ...
     @property
     def key(self) -> Key: ...
+    @property
+    def limits(self) -> KeyLimits: ...
     @property
     def tags(self) -> tuple[str, ...]: ...
     @property

@@ -144,7 +144,7 @@ class Scheduling(RuleBasedStateMachine):
         name = self.pick(list(self.site.settings.models), model)
         for _ in range(count):
             what = name, org, f"t{who % 2}", f"k{who}", sequences, 10, batch
-            job = self.new_job(*what, size=1 + who, background=background)
+            job = self.new_job(*what, size=1 + who, stream=who % 2 == 0, background=background)
             self.waiting.append(job)
             self.happen(self.scheduler.submit, job)
 

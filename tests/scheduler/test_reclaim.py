@@ -141,6 +141,49 @@ def test_a_borrower_that_goes_back_with_the_victim_counts_as_reclaimed_if_it_may
     assert [job.reclaims for job in site.recalled] == [1, 1, 1]
 
 
+def reclaimed_beside_a_within_share_waiter(**owner_options):
+    """Six slots are full, and one borrower has been closed for B. One of A's requests still seems to wait."""
+    site, first = full(borrower="A")
+    site.ask_many(2, "A")
+    site.read(6)
+    promoted = site.ask_many(2, "A")[-1]
+    site.read(6, waiting=2, after=1)
+    site.end(first[0])
+    owner = site.ask("B", **owner_options)
+    site.read(6, waiting=2, after=0.5)
+    assert [each.job for each in site.engines[0].queue.waiting] == [promoted]
+    assert (promoted.priority, site.pool.fair_share.account("A").reclaims) == (2, 1)
+    return site, owner
+
+
+def reclaims_after_readings(site, count):
+    for _ in range(count):
+        site.read(6, waiting=site.engines[0].inflight - 6)
+    return site.pool.fair_share.account("A").reclaims
+
+
+def test_one_more_borrower_is_closed_for_a_stream_that_stays_silent_since_the_victim_may_have_had_no_slot():
+    site, _ = reclaimed_beside_a_within_share_waiter(stream=True)
+
+    assert reclaims_after_readings(site, 2) == 1
+    assert reclaims_after_readings(site, 1) == 2
+    assert reclaims_after_readings(site, 20) == 2
+
+
+def test_a_stream_may_be_silent_for_as_long_as_its_prompt_takes():
+    site, owner = reclaimed_beside_a_within_share_waiter(stream=True, prompt=2000)
+
+    assert reclaims_after_readings(site, 9) == 1
+    site.scheduler.output(owner, site.now)
+    assert reclaims_after_readings(site, 20) == 1
+
+
+def test_the_silence_of_a_request_that_is_not_streamed_closes_nobody():
+    site, _ = reclaimed_beside_a_within_share_waiter()
+
+    assert reclaims_after_readings(site, 20) == 1
+
+
 def test_borrowers_that_seem_to_wait_go_back_with_the_victim_since_one_may_have_its_slot():
     site, running = full()
     waiting = site.ask_many(2, "Z")

@@ -13,6 +13,9 @@ queue has started. If more wait, the youngest "running" sequences never started,
 nearly full, the sequences with the worst priority were preempted. Sequences that are in neither gauge have
 finished ahead of the rest of their request.
 
+The totals cannot show that two requests have changed places, as those that are sent together may. Only a
+stream betrays that, by staying silent when it should have started.
+
 Example: an engine with four slots has never been seen full. The gateway sends it the borrowing requests b1 to
 b5, and assumes all five run. A reading says 4 running and 1 waiting, so b5 moves to the waiting queue,
 and `slots` becomes 4. The guaranteed request g arrives, and waits ahead of b5. When b1 ends, g is taken to
@@ -37,6 +40,9 @@ from llmflow.scheduler.reservations import Reservation
 
 LAG_SECONDS = 0.015  # roughly how late the gateway learns of a freed slot: less than one step of the engine
 DOUBT_SECONDS = 1.0  # a sequence that has been estimated to run this long has surely started
+# A stream that runs should show output within this time, plus the time that prompts take at this slow rate.
+SILENT_SECONDS = 0.5
+SLOW_PROMPT_TOKENS_PER_SECOND = 1000
 
 _vllm_order = attrgetter("priority", "order")
 
@@ -62,6 +68,7 @@ class EngineRequest(Struct, eq=False, kw_only=True):
     running_since: float = 0.0
     preempted: bool = False  # vLLM has put sequences back into its waiting queue
     may_have_run: bool = False  # even if the request waits now, closing it could lose work
+    doubted: bool = False  # the stream has been taken to wait because it was silent
 
     @property
     def running(self) -> int:
@@ -164,6 +171,8 @@ class EngineQueueEstimate(Generic[R]):
                 self._preempt(sum(r.waiting_sequences for r in self.waiting if r.priority <= 1), BORROWING)
             self._shorten(most, now)
             self._lengthen(least, gauges, preemptions, now, sure=not ended)
+            if not preempts:
+                self._doubt_silent_streams(now)
         else:
             self._shorten(0, now)
         self._find_finished(
@@ -201,6 +210,21 @@ class EngineQueueEstimate(Generic[R]):
         if cache_full:
             self._preempt(length - self.waiting_sequences, 0)
             self._swap_borrowers(preemptions, now)
+
+    def _doubt_silent_streams(self, now: float) -> None:
+        """Swap each guaranteed stream that is silent for too long with a within-share request that waits.
+
+        That request may have the slot which the stream seems to have. Unlike a borrower it cannot be called
+        back to find out. A stream can be silent for other reasons, so each is doubted only once.
+        """
+        others = [r for r in self.waiting if r.priority < BORROWING and not r.guaranteed]
+        silent = [r for r in self.running if others and r.guaranteed and r.job.stream and not r.streaming]
+        patience = SILENT_SECONDS + sum(r.job.prompt_tokens for r in silent) / SLOW_PROMPT_TOKENS_PER_SECOND
+        overdue = [r for r in silent if r.sent_at < r.running_since <= now - patience and not r.doubted]
+        for stream, other in zip(overdue, others, strict=False):
+            stream.doubted = stream.may_have_run = True
+            self._count_waiting(stream, 1)
+            self.start(other, 1, now)
 
     def _swap_borrowers(self, preemptions: int, now: float) -> None:
         """Preempting and admitting in turn keeps the totals, but leaves the best priorities running."""

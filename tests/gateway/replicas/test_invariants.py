@@ -102,7 +102,7 @@ class Replicas(single.Scheduling):
 
     # The single scheduler's hooks
 
-    def new_job(self, model, org, team, key_id, *arguments, size, background):
+    def new_job(self, model, org, team, key_id, *arguments, size, stream, background):
         key = Key(id=key_id, org=org, team=team, max_inflight=KEY_LIMIT * (key_id == LIMITED_KEY))
         coordinator, now = self.node.coordinator, self.site.now
         self.requests += 1
@@ -112,7 +112,9 @@ class Replicas(single.Scheduling):
         request.key_use.take(0, now)
         hold = coordinator.share(FREE_HOLD)
         association = self.scheduler.association(model, org, team, key_id)
-        request.job = association.job(*arguments, now, request, hold, size, background=background)
+        request.job = association.job(
+            *arguments, now, request, hold, size, stream=stream, background=background
+        )
         coordinator.admitted(request)
         return request.job
 

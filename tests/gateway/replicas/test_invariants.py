@@ -242,3 +242,18 @@ class Replicas(single.Scheduling):
 
 TestReplicas = Replicas.TestCase
 TestReplicas.settings = settings(max_examples=120, stateful_step_count=40)
+
+
+def test_another_replica_s_waiting_request_is_served_as_soon_as_a_reload_brings_its_model():
+    state, both = Replicas(), {"m": [0], "n": [1]}
+    state.build(count=2, steady=False, options={"models": both, "capacity": 4, "lend": 1})
+    state.submit(org="A", model=1, who=1, sequences=1, count=6, batch=False)
+    state.settle()
+    state.reload(capacity=4, max_inflight=None, models={"m": [0]}, swap=False)
+    state.exchange(number=0, publishes=False, batches=0)
+    state.submit(org="A", model=1, who=0, sequences=1, count=1, batch=False)
+    state.settle()
+
+    state.reload(capacity=7, max_inflight=None, models={"m": [0, 1], "n": [1, 2]}, swap=False)
+
+    assert not any(job.reservation.guarantees(job.seats) for job in state.queued())

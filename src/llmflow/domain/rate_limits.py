@@ -171,7 +171,7 @@ class KeyUses:
         self._end_users: defaultdict[str, OrderedDict[str, KeyUse]] = defaultdict(OrderedDict)
 
     def permanent(self, key: Key) -> KeyUse | None:
-        """Find or make a `KeyUse` that the caller may keep. An end user has none, and is dropped if idle."""
+        """Return the key's `KeyUse` to keep, or None for an end user, whose counts are dropped when idle."""
         return None if key.for_end_user else self._keys[key.id]
 
     def of(self, key: Key, now: float) -> KeyUse:

@@ -1,4 +1,4 @@
-"""What is the same for every request of one key. It is worked out at the key's first request, and kept.
+"""A key's *profile* holds what is the same for all of its requests, and is built at its first request.
 
 A profile lasts until the key is read from the store again, or until the scheduler is configured again, which
 every reload does. Budgets are read from the store more often than that, so a profile keeps only the *payer*:

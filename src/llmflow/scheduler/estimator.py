@@ -13,8 +13,9 @@ queue has started. If more wait, the youngest "running" sequences never started,
 nearly full, the sequences with the worst priority were preempted. Sequences that are in neither gauge have
 finished ahead of the rest of their request.
 
-The totals cannot show that two requests have changed places, as those that are sent together may. Only a
-stream betrays that, by staying silent when it should have started.
+Requests that are sent together can reach vLLM in any order. A request that seems to run may then wait, while
+another has its slot, and the totals still agree. The only sign is a stream that shows no output when it
+should have started.
 
 Example: an engine with four slots has never been seen full. The gateway sends it the borrowing requests b1 to
 b5, and assumes all five run. A reading says 4 running and 1 waiting, so b5 moves to the waiting queue,
@@ -212,10 +213,10 @@ class EngineQueueEstimate(Generic[R]):
             self._swap_borrowers(preemptions, now)
 
     def _doubt_silent_streams(self, now: float) -> None:
-        """Swap each guaranteed stream that is silent for too long with a within-share request that waits.
+        """Count a guaranteed stream as waiting again if its first output is overdue.
 
-        That request may have the slot which the stream seems to have. Unlike a borrower it cannot be called
-        back to find out. A stream can be silent for other reasons, so each is doubted only once.
+        A within-share request that seems to wait may have the stream's slot, and now counts as running.
+        Output can be late for other reasons, so a stream is counted as waiting in this way only once.
         """
         others = [r for r in self.waiting if r.priority < BORROWING and not r.guaranteed]
         silent = [r for r in self.running if others and r.guaranteed and r.job.stream and not r.streaming]

@@ -139,7 +139,7 @@ class Scheduler:
     # The life of a job
 
     def association(self, model: str, org: str, team: str, sender: str) -> Association:
-        """Return what makes a sender's jobs for a configured model. It is valid for this `generation`."""
+        """Return a sender's association with a configured model, valid until the next `configure`."""
         group = self._groups[model]
         reservation = group.reservation(org)
         return Association(model, group, reservation, reservation.account.team(team), sender)

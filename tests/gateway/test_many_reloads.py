@@ -19,6 +19,9 @@ from tests.support.gateway import model, settings
 from tests.support.upstream import DONE, delta, hold, usage_event
 
 CLIENTS = 16  # against room for at most 8
+# Timers run on the real clock here, so a probe or an idle connection can add a few to any count. The rarest
+# change in `configuration` comes at every fourth reload, so a leak adds at least 25.
+LEAK = 10
 
 
 def configuration(number, urls):
@@ -83,34 +86,32 @@ class Traffic:
         await until(lambda: self.answer(CLIENTS) or clients.done())
         await clients
 
-    async def at_rest(self, numbers):
-        """What the process holds, after the same last configurations, once idle connections are gone."""
+    async def send_with_every_key(self):
+        """A key's series and profile are made at its first request, so both counts must come after one."""
+        streams = asyncio.gather(*(self.gateway.chat(key, stream=True) for key in self.keys))
+        await until(lambda: self.answer(CLIENTS) or streams.done())
+        self.answers += [(each.status_code, each.content.endswith(DONE)) for each in await streams]
+
+    async def at_rest(self):
+        """Count what the process holds, always after the same last configurations."""
         gateway, urls = self.gateway.gateway, [upstream.url for upstream in self.upstreams]
-        for number in numbers:
+        for number in 500, 998, 999:
             await reload(self.gateway, configuration(number, urls))
-        await until(lambda: not any(load.retired for load in gateway.scheduler.engines))
-        await until(lambda: all(load.concurrency.limit for load in gateway.scheduler.engines))
+        await until(lambda: not any(engine.retired for engine in gateway.scheduler.engines))
+        await self.send_with_every_key()
         await self.gateway.assert_idle()
         series = sum("code" not in sample.labels for sample in await self.gateway.samples())
         await self.gateway.close_connections()
+        await gateway.lending.flush()
         await gateway.recorder.flush()
-        await until(lambda: gateway.recorder.writer.child_ready)
-        await until(lambda: not gateway.server.connections)
-        # Each engine is left the one connection on which its gauges are read.
-        await until(lambda: sum(len(u.connections) for u in self.upstreams) == len(gateway.scheduler.engines))
+        await until(lambda: gateway.recorder.writer.child_ready and not gateway.server.connections)
         for upstream in self.upstreams:
             upstream.requests.clear()
             upstream.probes.clear()
-        await asyncio.sleep(0.05)  # for what was closed to be let go
         gc.collect()
-        ours = (type(each) for each in gc.get_objects())
-        objects = Counter(kind.__qualname__ for kind in ours if str(kind.__module__).startswith("llmflow."))
-        return {
-            "series": series,
-            "tasks": len(asyncio.all_tasks()),
-            "descriptors": descriptors(),
-            **objects,
-        }
+        kinds = (type(each) for each in gc.get_objects())
+        objects = Counter(kind.__qualname__ for kind in kinds if str(kind.__module__).startswith("llmflow."))
+        return objects + Counter(series=series, tasks=len(asyncio.all_tasks()), descriptors=descriptors())
 
 
 async def test_a_hundred_reloads_under_load(start_gateway, upstreams, monkeypatch):
@@ -119,21 +120,20 @@ async def test_a_hundred_reloads_under_load(start_gateway, upstreams, monkeypatc
     for upstream in upstreams:
         upstream.answer = hold
     traffic = Traffic(gateway, upstreams, [await gateway.new_key(team) for team in "ab"])
-    last = [500, 998, 999]
     await traffic.through(range(1, 13))
-    before = await traffic.at_rest(last)
+    before = await traffic.at_rest()
 
     await traffic.through(range(13, 113))
-    after = await traffic.at_rest(last)
+    growth = await traffic.at_rest() - before
 
-    assert {name: (before.get(name), n) for name, n in after.items() if n > before.get(name, 0)} == {}
+    assert {name: count for name, count in growth.items() if count >= LEAK} == {}
     assert set(traffic.answers) == {(200, True)}
     count = len(traffic.answers)
     assert count > 200
     assert len({record.request_id for record in gateway.records}) == len(gateway.records) == count
     assert gateway.gateway.recorder.written == await gateway.metric("requests_total") == count
     pools = gateway.gateway.scheduler.every_pool.values()
-    stakes = [stake for pool in pools for zone in pool.groups for stake in zone.reservations.values()]
-    teams = itertools.chain.from_iterable(stake.account.teams.values() for stake in stakes)
-    assert {(stake.held, stake.within_share, stake.not_running) for stake in stakes} == {(0, 0, 0)}
+    reservations = [each for pool in pools for group in pool.groups for each in group.reservations.values()]
+    teams = itertools.chain.from_iterable(each.account.teams.values() for each in reservations)
+    assert {(each.held, each.within_share, each.not_running) for each in reservations} == {(0, 0, 0)}
     assert {team.held for team in teams} == {0}

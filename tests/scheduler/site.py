@@ -92,6 +92,14 @@ class Site:
         return self.sent[before:]
 
 
+def full(site=None, borrower="Z", slots=4):
+    """One engine whose slots are all taken, with nothing waiting."""
+    site = site or Site()
+    jobs = site.ask_many(slots, borrower)
+    site.read(slots)
+    return site, jobs
+
+
 def priorities(jobs):
     """None for one that is not in flight."""
     return [job.priority if job.engine else None for job in jobs]

@@ -1,75 +1,9 @@
-"""Learning an engine's concurrency limit, and closing borrowers there."""
-
-import math
+"""Closing borrowers for the guaranteed requests that wait in an engine."""
 
 import pytest
 
 from llmflow.scheduler.reclaim import MAX_MOVES, MOVING_SECONDS
-from tests.scheduler.site import Site, priorities
-
-
-def full(site=None, borrower="Z", slots=4):
-    """One engine whose slots are all taken, with nothing waiting."""
-    site = site or Site()
-    jobs = site.ask_many(slots, borrower)
-    site.read(slots)
-    return site, jobs
-
-
-def test_room_grows_past_the_capacity_and_settles_just_over_what_the_engine_runs():
-    site = Site(capacity=16)
-    site.ask_many(500, "A")
-    engine = site.engines[0]
-    assert engine.inflight == 16
-
-    for _ in range(12):
-        site.read(min(40, engine.inflight), max(0, engine.inflight - 40))
-
-    assert engine.concurrency_limit == 42
-    assert 42 <= engine.inflight <= 44
-    assert all(job.reclaims == 0 for job in site.recalled)
-
-
-def test_room_is_kept_while_nothing_waits_and_never_goes_under_the_capacity():
-    site = Site(capacity=16)
-    jobs = site.ask_many(16, "A")
-    site.read(16)
-    learnt = site.engines[0].concurrency_limit
-    for job in jobs[4:]:
-        site.end(job)
-
-    site.read(4)
-    assert site.engines[0].concurrency_limit == learnt > 16
-    site.read(1, waiting=3)
-    assert site.engines[0].concurrency_limit == 16
-
-
-def test_gauges_are_read_often_only_near_saturation():
-    site = Site(capacity=16)
-    engine = site.engines[0]
-    site.read(0)
-    site.ask_many(4, "A")
-    assert [site.scheduler.wants_gauges(engine, site.now + wait) for wait in (0.25, 5)] == [False, True]
-
-    site.ask_many(8, "A")
-    assert site.scheduler.wants_gauges(engine, site.now + 0.25)
-
-    engine.observe(None, site.now)
-    assert (engine.concurrency_limit, site.scheduler.wants_gauges(engine, site.now + 0.25)) == (
-        math.inf,
-        False,
-    )
-
-
-def test_room_made_for_a_long_list_goes_when_the_list_ends():
-    site = Site()
-    inputs = site.ask("A", 1000)
-    site.read(4, waiting=996), site.read(4, waiting=6), site.read(4, waiting=5)
-
-    site.end(inputs)
-    site.ask_many(100, "A")
-
-    assert site.engines[0].inflight <= 10
+from tests.scheduler.site import Site, full, priorities
 
 
 def test_the_youngest_borrower_is_closed_once_an_owner_has_waited():
@@ -139,49 +73,6 @@ def test_a_borrower_that_goes_back_with_the_victim_counts_as_reclaimed_if_it_may
 
     assert site.recalled == [*waiting, running[-1]]
     assert [job.reclaims for job in site.recalled] == [1, 1, 1]
-
-
-def reclaimed_beside_a_within_share_waiter(**owner_options):
-    """Six slots are full, and one borrower has been closed for B. One of A's requests still seems to wait."""
-    site, first = full(borrower="A")
-    site.ask_many(2, "A")
-    site.read(6)
-    promoted = site.ask_many(2, "A")[-1]
-    site.read(6, waiting=2, after=1)
-    site.end(first[0])
-    owner = site.ask("B", **owner_options)
-    site.read(6, waiting=2, after=0.5)
-    assert [each.job for each in site.engines[0].queue.waiting] == [promoted]
-    assert (promoted.priority, site.pool.fair_share.account("A").reclaims) == (2, 1)
-    return site, owner
-
-
-def reclaims_after_readings(site, count):
-    for _ in range(count):
-        site.read(6, waiting=site.engines[0].inflight - 6)
-    return site.pool.fair_share.account("A").reclaims
-
-
-def test_one_more_borrower_is_closed_for_a_stream_that_stays_silent_since_the_victim_may_have_had_no_slot():
-    site, _ = reclaimed_beside_a_within_share_waiter(stream=True)
-
-    assert reclaims_after_readings(site, 2) == 1
-    assert reclaims_after_readings(site, 1) == 2
-    assert reclaims_after_readings(site, 20) == 2
-
-
-def test_a_stream_may_be_silent_for_as_long_as_its_prompt_takes():
-    site, owner = reclaimed_beside_a_within_share_waiter(stream=True, prompt=2000)
-
-    assert reclaims_after_readings(site, 9) == 1
-    site.scheduler.output(owner, site.now)
-    assert reclaims_after_readings(site, 20) == 1
-
-
-def test_the_silence_of_a_request_that_is_not_streamed_closes_nobody():
-    site, _ = reclaimed_beside_a_within_share_waiter()
-
-    assert reclaims_after_readings(site, 20) == 1
 
 
 def test_borrowers_that_seem_to_wait_go_back_with_the_victim_since_one_may_have_its_slot():

@@ -4,7 +4,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from llmflow.scheduler.dispatcher import RACE_SECONDS
+from llmflow.scheduler.estimator import RACE_SECONDS
 from llmflow.scheduler.fairshare import BORROWING
 from llmflow.scheduler.job import SchedulerListener
 from llmflow.scheduler.replication import Replication
@@ -52,6 +52,19 @@ def test_a_borrower_that_may_have_overtaken_an_owner_is_reclaimed(site, later, r
 
     assert [call.args[0] for call in site.listener.reclaimed.call_args_list] == [borrower] * reclaimed
     assert not site.recalled  # it is for its own replica to close
+
+
+@pytest.mark.parametrize(("later", "reclaimed"), [(0.01, True), (2 * RACE_SECONDS, False)])
+def test_a_borrower_may_also_overtake_an_owner_to_a_slot_that_a_reading_hid(site, later, reclaimed):
+    site.ask("B")
+    site.read(3, waiting=1, after=0)
+    site.read(3, waiting=1, after=0)
+    site.now += later
+    borrower = remote_borrower(site)
+
+    site.read(4, waiting=1, after=0.6)
+
+    assert [call.args[0] for call in site.listener.reclaimed.call_args_list] == [borrower] * reclaimed
 
 
 def test_an_owner_that_a_reading_missed_is_put_back_in_the_line(site):

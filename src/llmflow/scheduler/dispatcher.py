@@ -9,14 +9,13 @@ from collections.abc import Sequence
 from llmflow.scheduler import handover, routing
 from llmflow.scheduler.affinity import Affinity
 from llmflow.scheduler.engine import Dispatch, Engine
+from llmflow.scheduler.estimator import RACE_SECONDS
 from llmflow.scheduler.fairshare import MAX_KEYS, borrowing_priority, within_share_priority
 from llmflow.scheduler.job import SEND, TRANSITIONS, Job, Order, SchedulerListener
 from llmflow.scheduler.lending import LendingMeter
 from llmflow.scheduler.pool import EngineGroup
 from llmflow.scheduler.queue import WaitingJobs
 from llmflow.scheduler.reservations import BORROWED, GUARANTEED, Entitlement
-
-RACE_SECONDS = 0.25  # the longest time from taking seats to reaching the engine, on a busy machine
 
 
 class Dispatcher:

@@ -13,6 +13,11 @@ queue has started. If more wait, the youngest "running" sequences never started,
 nearly full, the sequences with the worst priority were preempted. Sequences that are in neither gauge have
 finished ahead of the rest of their request.
 
+A reading can fall between the arrival of some requests and the step that starts them. The engine then seems
+full at too low a level. If the next reading finds it really full, its other slots were free all along, and
+are taken to have gone to the earliest requests, whatever their priority. That is the safer guess: if it is
+wrong, a borrower that has done no work is closed. The opposite mistake leaves a guaranteed request waiting.
+
 Requests that are sent together can reach vLLM in any order. A request that seems to run may then wait, while
 another has its slot, and the totals still agree. The only sign is a stream that shows no output when it
 should have started.
@@ -40,6 +45,7 @@ from llmflow.scheduler.gauges import Gauges
 from llmflow.scheduler.reservations import Reservation
 
 LAG_SECONDS = 0.015  # roughly how late the gateway learns of a freed slot: less than one step of the engine
+RACE_SECONDS = 0.25  # the longest time from taking seats to reaching the engine, on a busy machine
 DOUBT_SECONDS = 1.0  # a sequence that has been estimated to run this long has surely started
 # A stream that runs should show output within this time, plus the time that prompts take at this slow rate.
 SILENT_SECONDS = 0.5
@@ -80,6 +86,11 @@ class EngineRequest(Struct, eq=False, kw_only=True):
         return self.running * self.seats // self.sequences
 
 
+def _presumed_arrival(request: EngineRequest) -> float:
+    """Another replica's request is taken to have won any race with a guaranteed request, as in `overtake`."""
+    return request.sent_at - (RACE_SECONDS if request.remote and not request.guaranteed else 0.0)
+
+
 R = TypeVar("R", bound=EngineRequest)
 
 
@@ -93,6 +104,7 @@ class EngineQueueEstimate(Generic[R]):
         self.waiting_sequences = 0
         self.background_sequences = 0  # the part of `sequences` that belongs to background jobs
         self.slots = math.inf  # how many sequences the engine ran when it was last full
+        self.reclaimed = 0  # running sequences that were closed for their slots since the last reading
         self._finished_sequences = 0  # of requests that have not ended yet
         self._sent = 0  # sequences since the last reading
         self._preemptions = 0  # vLLM's counter at the last reading
@@ -162,6 +174,7 @@ class EngineQueueEstimate(Generic[R]):
         """
         preemptions, self._preemptions = gauges.preemptions - self._preemptions, gauges.preemptions
         sent, self._sent = self._sent, 0
+        ended, self.reclaimed = ended + self.reclaimed, 0
         self._reset_finished()
         if gauges.waiting:
             # A sequence that was sent during the engine's last step is in neither gauge, and has not started.
@@ -170,6 +183,8 @@ class EngineQueueEstimate(Generic[R]):
             least = min(most, max(most - ended, self.sequences - peak))
             if preempts:
                 self._preempt(sum(r.waiting_sequences for r in self.waiting if r.priority <= 1), BORROWING)
+            elif gauges.running + ended >= peak:
+                self._start_earliest(min(gauges.running - self.slots, self.waiting_sequences - most), now)
             self._shorten(most, now)
             self._lengthen(least, gauges, preemptions, now, sure=not ended)
             if not preempts:
@@ -197,6 +212,13 @@ class EngineQueueEstimate(Generic[R]):
             request = next((r for r in self.waiting if r.sent_at <= now - LAG_SECONDS), self.waiting[0])
             self.start(request, int(min(request.waiting_sequences, self.waiting_sequences - length)), now)
 
+    def _start_earliest(self, count: float, now: float) -> None:
+        """Start `count` sequences in the order of their arrival, in slots that were free all along."""
+        for request in sorted(self.waiting, key=_presumed_arrival) if count > 0 else ():
+            if started := int(min(count, request.waiting_sequences)):
+                self.start(request, started, now)
+                count -= started
+
     def _lengthen(self, length: int, gauges: Gauges, preemptions: int, now: float, *, sure: bool) -> None:
         """Move sequences back until `length` wait: first the youngest, then those that vLLM would preempt."""
         # vLLM counts a preemption only when its victim resumes, so preemption is inferred from a full cache.
@@ -215,10 +237,10 @@ class EngineQueueEstimate(Generic[R]):
     def _doubt_silent_streams(self, now: float) -> None:
         """Count a guaranteed stream as waiting again if its first output is overdue.
 
-        A within-share request that seems to wait may have the stream's slot, and now counts as running.
+        Another request that seems to wait may have the stream's slot, and now counts as running.
         Output can be late for other reasons, so a stream is counted as waiting in this way only once.
         """
-        others = [r for r in self.waiting if r.priority < BORROWING and not r.guaranteed]
+        others = [r for r in self.waiting if not (r.guaranteed or r.preempted)]
         silent = [r for r in self.running if others and r.guaranteed and r.job.stream and not r.streaming]
         patience = SILENT_SECONDS + sum(r.job.prompt_tokens for r in silent) / SLOW_PROMPT_TOKENS_PER_SECOND
         overdue = [r for r in silent if r.sent_at < r.running_since <= now - patience and not r.doubted]

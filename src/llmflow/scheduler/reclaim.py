@@ -132,6 +132,7 @@ class Reclaimer:
         victims, helped, stranded = _plan(engine, now)
         if victims and engine.out_of_slots:
             engine.reclaim_cooldown.begin(engine.concurrency.peak, now)
+            engine.queue.reclaimed += sum(each.running for each in victims)
             victims = [*_waiters_that_may_be_running(victims, engine, helped), *victims]
         elif victims:  # the victims' KV cache goes to fewer, longer prompts
             engine.shrink(

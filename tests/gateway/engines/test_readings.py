@@ -111,6 +111,23 @@ def test_one_late_reading_does_not_space_the_next():
     assert site.readings.allowed(site.now + 0.05)
 
 
+@pytest.mark.parametrize(("running", "waiting", "limit"), [(64, 16, 66), (80, 0, 102)])
+def test_a_burst_on_its_way_to_a_full_engine_raises_the_limit_only_if_the_engine_runs_it(
+    running, waiting, limit
+):
+    site = Site(capacity=64)
+    site.submit("A", 64)
+    site.read(page(64))
+    site.submit("A")
+    site.read(page(64, waiting=1))
+    site.scheduler.finish(site.engine.queue.waiting[0].job, site.now)
+    site.submit("B", 16)
+
+    site.readings.record(parse_metrics(page(running)), site.now + 0.02, site.now + 0.03)
+
+    assert (site.engine.queue.waiting_sequences, site.engine.concurrency_limit) == (waiting, limit)
+
+
 def test_a_request_sent_during_a_reading_is_still_taken_for_waiting():
     site = Site()
     site.submit("A", 4)

@@ -17,6 +17,7 @@ from weakref import WeakKeyDictionary
 from llmflow.gateway.engines.metrics import EngineMetrics
 from llmflow.gateway.engines.version import EngineVersion
 from llmflow.scheduler.engine import Engine
+from llmflow.scheduler.estimator import RACE_SECONDS
 from llmflow.scheduler.gauges import Gauges
 
 PAUSE_FACTOR, URGENT_PAUSE_FACTOR = 3, 1  # times the cost of a reading
@@ -68,10 +69,8 @@ class Readings:
         self.latest, self.read_at, self.absent, self._had_metrics = metrics, now, False, True
         # A retired server keeps its ranks, whatever its metrics say.
         for rank, gauges in zip(self._engine.ranks, metrics.by_rank, strict=False):
-            # The page shows the moment at which it was asked for, so it lacks what has been sent since.
-            unseen = sum(each.waiting_sequences for each in rank.queue.waiting if each.sent_at > asked_at)
             deferred = 0 if self._is_full(rank, gauges) else gauges.deferred
-            waiting = max(unseen, gauges.waiting + gauges.deferred - deferred)
+            waiting = max(_unseen(rank, gauges, asked_at), gauges.waiting + gauges.deferred - deferred)
             plugin = gauges.plugin or bool(self.plugin)  # A rank shows no gauge before its first request.
             rank.observe(gauges._replace(waiting=waiting, deferred=deferred, plugin=plugin), now)
             if gauges.deferred > (enough := max(gauges.running, rank.capacity_share)):
@@ -111,3 +110,18 @@ class Readings:
                 self._slots[rank] = running
             return True
         return self._slots.get(rank) == peak and peak * NEARLY_FULL <= running <= peak
+
+
+def _unseen(rank: Engine, gauges: Gauges, asked_at: float) -> int:
+    """Count the sequences that are estimated to wait, and that the page may lack.
+
+    The page shows the moment at which it was asked for, so it lacks what has been sent since. A burst of
+    guaranteed requests can also still be on its way to a full engine. If that burst counted as admitted, it
+    would raise the concurrency limit by its size, and the engine's waiting queue would fill with borrowers.
+    """
+    full = gauges.running == rank.queue.slots
+    return sum(
+        each.waiting_sequences
+        for each in rank.queue.waiting
+        if each.sent_at > asked_at - (RACE_SECONDS if full and each.guaranteed else 0.0)
+    )

@@ -4,6 +4,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from llmflow.scheduler.concurrency import COOLDOWN_SECONDS
 from llmflow.scheduler.estimator import RACE_SECONDS
 from llmflow.scheduler.fairshare import BORROWING
 from llmflow.scheduler.job import SchedulerListener
@@ -27,14 +28,14 @@ def site():
     return site
 
 
-def remote_borrower(site):
+def remote_borrower(site, priority=BORROWING):
     job = site.scheduler.association("m", "A", "A", "k").job(1, 10, False, site.now)
     site.replication.adopt(job, seats=1)
     site.replication.place(
         job,
         site.engines[0],
         site.now,
-        priority=BORROWING,
+        priority=priority,
         guaranteed=False,
         within_share=False,
         sent_at=site.now,
@@ -76,6 +77,17 @@ def test_an_owner_that_a_reading_missed_is_put_back_in_the_line(site):
     site.replication.sending(owner, site.now)
 
     assert owner.dispatch.waiting_in_engine
+
+
+def test_surplus_borrowers_are_called_back_although_another_replicas_is_last_in_the_queue(site):
+    """The other replica may see this replica's borrowers last, and the queue would then never shorten."""
+    site.read(3, after=COOLDOWN_SECONDS)
+    site.engines[0].concurrency.limit = 20
+    ours = site.ask_many(12, "Z")
+    remote_borrower(site, ours[-1].priority)
+    site.read(4, waiting=12, after=1)
+
+    assert [job for job in ours if job.engine] == ours[:5]  # One runs, and four are twice the needed queue.
 
 
 def test_a_recall_spares_what_has_become_safe(site):

@@ -17,7 +17,7 @@ and they are then closed for it (`reclaim.py`).
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from llmflow.config.registered import RegisteredUpstream
 from llmflow.config.settings import Settings, UpstreamSettings
@@ -98,21 +98,6 @@ class Engine:
         return min(learnt, self.max_inflight, self.reclaim_cooldown.slots or math.inf)
 
     @property
-    def queue_too_long(self) -> bool:
-        """Whether, even without its last waiting request, the engine has twice the queue that it needs."""
-        queue = self.queue
-        if not queue.waiting:
-            return False
-        last = queue.waiting[-1]
-        others, seats = queue.sequences - last.sequences, self.seats - last.seats
-        if last not in self.background:
-            others, seats = others - queue.background_sequences, seats - self.background_seats
-        if 0 < self.reclaim_cooldown.slots <= others:
-            return True
-        full = others >= self.concurrency.limit and seats >= self.capacity_share
-        return full and queue.waiting_sequences - last.sequences >= 2 * self.concurrency.target_queue
-
-    @property
     def out_of_slots(self) -> bool:
         return self.concurrency.out_of_slots(past_capacity=self._running_seats() + 1 > self.capacity_share)
 
@@ -160,6 +145,23 @@ class Engine:
             engine = Engine(self.upstream, self.health.cooldown)
             engine.health, engine.rank, engine.ranks = self.health, rank, self.ranks
             self.ranks.append(engine)
+
+    def surplus(self) -> Iterator[Dispatch]:
+        """Yield waiting requests from the last, for as long as the rest are twice the queue needed."""
+        queue, concurrency = self.queue, self.concurrency
+        sequences, seats, waiting = queue.sequences, self.seats, queue.waiting_sequences
+        foreground = sequences - queue.background_sequences, seats - self.background_seats
+        for last in reversed(queue.waiting):
+            waiting -= last.sequences
+            if last in self.background:
+                sequences, seats = sequences - last.sequences, seats - last.seats
+            else:  # Background jobs wait behind all others, and do not count against those.
+                sequences, seats = foreground = foreground[0] - last.sequences, foreground[1] - last.seats
+            full = sequences >= concurrency.limit and seats >= self.capacity_share
+            too_long = full and waiting >= 2 * concurrency.target_queue
+            if not (too_long or 0 < self.reclaim_cooldown.slots <= sequences):
+                return
+            yield last
 
     def below_limit(self, priority: int = 0, without: Dispatch | None = None) -> bool:
         """Whether the engine may be sent one more sequence of this priority, if `without` were not there."""

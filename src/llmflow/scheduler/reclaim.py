@@ -39,6 +39,7 @@ when other requests have taken their engine past its `max_inflight`. They are re
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from llmflow.errors import ApiError
@@ -78,9 +79,10 @@ class Reclaimer:
         while engine.background and (surplus := _past_max_inflight(engine)):
             orders += self._announce_and_close(surplus, now)
         # The concurrency limit is found by overshooting it. The surplus comes back, where it can be
-        # reordered.
-        while engine.queue_too_long and _can_be_called_back(last := engine.queue.waiting[-1], now):
-            orders.append(self._requeue(last.job, now))
+        # reordered. Replicas see the queue in different orders, so none waits for another's request to go.
+        ours = (each for each in engine.surplus() if not each.remote)
+        for borrower in list(takewhile(lambda each: _can_be_called_back(each, now), ours)):
+            orders.append(self._requeue(borrower.job, now))
         return orders
 
     def promote(self, group: EngineGroup, reservation: Reservation, now: float) -> list[Order]:

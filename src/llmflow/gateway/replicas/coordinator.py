@@ -173,8 +173,7 @@ class Coordinator:
     def configure(self, settings: Settings) -> None:
         """Follow a reload, once the scheduler has its new settings."""
         self._settings, self._digests = settings, configuration.digests(settings)
-        self.mirror.reconfigured(self._now())
-        self._carry_out(self._replication.catch_up(self._now()))  # The mirror may have queued new jobs.
+        self._carry_out(self.mirror.reconfigured(self._now()))
         for name in self._their_digests:
             self._compare_configurations(name)
         self.send_snapshot()
@@ -279,8 +278,7 @@ class Coordinator:
         before, self.status.mode, self.status.parts = self.status.parts, mode, parts
         if parts != before:
             orders = self._scheduler.configure(self.own_fraction(self._settings), self._now())
-            self.mirror.reconfigured(self._now())
-            self._carry_out(orders + self._replication.catch_up(self._now()))
+            self._carry_out(orders + self.mirror.reconfigured(self._now()))
 
     # Other replicas' messages
 

@@ -10,7 +10,7 @@ from llmflow.errors import ApiError
 from llmflow.gateway.accounting.budgets import Budgets
 from llmflow.gateway.replicas.messages import Ended, RequestState
 from llmflow.scheduler.engine import Engine
-from llmflow.scheduler.job import Job
+from llmflow.scheduler.job import Job, Order
 from llmflow.scheduler.replication import Replication
 from llmflow.scheduler.scheduler import Scheduler
 
@@ -90,13 +90,14 @@ class Mirror:
             key = Key(id=key_id, org="", team="", owner=person, for_end_user=bool(person))
             self._use(key, now).raise_to(requests, tokens, now)
 
-    def reconfigured(self, now: float) -> None:
+    def reconfigured(self, now: float) -> list[Order]:
         """Follow a new configuration, which may know models and engines that the last did not."""
         for remote in self.requests.values():
             if remote.job is not None:
                 self._replication.regroup(remote.job)
             if remote.job is None or (remote.state.engine and not remote.placed_order):
                 self._place(remote, now)
+        return self._replication.catch_up(now)  # A job that is new here may be next in the queue.
 
     def engine(self, url: str, rank: int | None, job: Job | None = None) -> Engine | None:
         """Find the engine at a URL. Engines with different keys can share a URL, so the job's come first.

@@ -19,8 +19,8 @@ from tests.support.gateway import model, settings
 from tests.support.upstream import DONE, delta, hold, usage_event
 
 CLIENTS = 16  # against room for at most 8
-# Timers run on the real clock here, so a probe or an idle connection can add a few to any count. The rarest
-# change in `configuration` comes at every fourth reload, so a leak adds at least 25.
+# Timers run on the real clock here, so a probe or an idle connection can add a few to any count. Each part of
+# `configuration` changes at about every third reload or more often, so a leak adds 30 or more.
 LEAK = 10
 
 

@@ -59,3 +59,18 @@ def test_a_limit_raised_for_a_long_list_falls_when_the_list_ends():
     site.ask_many(100, "A")
 
     assert site.engines[0].inflight <= 10
+
+
+def test_a_running_background_job_does_not_make_a_waiting_borrower_surplus():
+    site = Site(capacity=8)
+    site.ask("Z", background=True)
+    site.ask_many(7, "Z")
+    site.read(8)
+    waiting = site.ask("Z")
+    site.read(8, waiting=1)
+    engine = site.engines[0]
+
+    engine.reclaim_cooldown.begin(8, site.now)
+    assert list(engine.surplus_waiters()) == []
+    engine.reclaim_cooldown.begin(7, site.now)
+    assert list(engine.surplus_waiters()) == [waiting.dispatch]

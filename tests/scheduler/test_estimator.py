@@ -5,13 +5,13 @@ import pytest
 from tests.scheduler.site import Site, full
 
 
-def read_before_the_last_slots_were_filled(**gauges):
+def read_before_the_last_slots_were_filled():
     """An engine with eight slots was read with six running, just before it started two more borrowers."""
     site, first = full(Site(capacity=8), slots=8)
     site.end(first[0]), site.end(first[1])
     borrowers = site.ask_many(2, "Z")
-    site.read(6, waiting=1, after=0, **gauges)
-    site.read(6, waiting=2, after=0, **gauges)
+    site.read(6, waiting=1, after=0)
+    site.read(6, waiting=2, after=0)
     assert all(job.dispatch.waiting_in_engine for job in borrowers)
     return site, borrowers
 
@@ -27,22 +27,18 @@ def test_slots_that_were_free_went_to_the_borrowers_that_came_first_so_those_are
     assert set(site.recalled) == set(borrowers)
 
 
-def test_an_engine_that_is_not_full_starts_its_waiting_requests_by_priority():
-    site, borrowers = read_before_the_last_slots_were_filled()
-    owner = site.ask("B")
-
-    site.read(7, waiting=2)
-
-    assert [job.dispatch.waiting_in_engine for job in (owner, *borrowers)] == [False, True, True]
-
-
-def test_with_the_plugin_guaranteed_requests_run_whoever_came_first():
-    site, _ = read_before_the_last_slots_were_filled(plugin=True)
+@pytest.mark.parametrize(
+    ("running", "gauges"),
+    [(7, {}), (9, {}), (8, {"kv_usage": 0.95}), (8, {"plugin": True})],
+    ids=["below its peak", "above its peak", "short of cache", "with the plug-in"],
+)
+def test_an_engine_that_may_not_have_had_free_slots_starts_its_waiting_requests_by_priority(running, gauges):
+    site, _ = read_before_the_last_slots_were_filled()
     owners = site.ask_many(2, "B")
 
-    site.read(8, waiting=2, plugin=True)
+    site.read(running, waiting=10 - running, **gauges)
 
-    assert not any(job.dispatch.waiting_in_engine for job in owners)
+    assert sum(not job.dispatch.waiting_in_engine for job in owners) == min(2, running - 6)
 
 
 def test_a_reading_between_a_victims_end_and_the_next_start_does_not_hold_up_the_next_reclaim():
@@ -56,6 +52,17 @@ def test_a_reading_between_a_victims_end_and_the_next_start_does_not_hold_up_the
     site.read(63, waiting=4, after=0.025)
 
     assert len(site.recalled) == 4
+
+
+def test_a_victims_slot_counts_as_filled_again_for_one_reading_only():
+    site, _ = full()
+    owner = site.ask("B")
+    site.read(4, waiting=1, after=0.5)
+
+    site.read(3, waiting=1, after=0.025)
+    assert not owner.dispatch.waiting_in_engine
+    site.read(3, waiting=1)
+    assert owner.dispatch.waiting_in_engine
 
 
 def reclaimed_beside_a_within_share_waiter(**owner_options):
@@ -95,25 +102,33 @@ def test_a_stream_may_be_silent_for_as_long_as_its_prompt_takes():
     assert reclaims_after_readings(site, 20) == 1
 
 
-def test_the_silence_of_a_request_that_is_not_streamed_closes_nobody():
-    site, _ = reclaimed_beside_a_within_share_waiter()
-
-    assert reclaims_after_readings(site, 20) == 1
-
-
-@pytest.mark.parametrize("stream", [True, False])
-def test_a_borrower_that_seems_to_wait_is_closed_for_a_stream_that_stays_silent(stream):
-    """The borrower may have taken the freed slot just before the guaranteed request reached the engine."""
-    site, running = full()
+def closed_beside_a_silent_request(*, stream=True, prompt=10, **gauges):
+    """A borrower may have taken a freed slot just before B's request reached the engine."""
+    site = Site()
+    running = site.ask_many(4, "Z", prompt=prompt)
+    site.read(4)
     borrower = site.ask("Z")
     site.read(4, waiting=1)
     site.ask("B", stream=stream)
     site.end(running[0])
+    for _ in range(3):
+        assert site.recalled == []
+        site.read(4, waiting=site.engines[0].inflight - 4, **gauges)
+    return borrower, site.recalled
 
-    for _ in range(2):
-        site.read(4, waiting=site.engines[0].inflight - 4)
-    assert site.recalled == []
-    site.read(4, waiting=site.engines[0].inflight - 4)
 
-    assert (borrower in site.recalled) == stream
-    assert not set(running) & set(site.recalled)
+def test_a_borrower_that_seems_to_wait_is_closed_for_a_stream_that_stays_silent():
+    borrower, closed = closed_beside_a_silent_request()
+
+    assert closed == [borrower]
+
+
+@pytest.mark.parametrize(
+    "reason",
+    [{"stream": False}, {"prompt": 2000}, {"kv_usage": 0.95}],
+    ids=["not streamed", "others' prompts", "short of cache"],
+)
+def test_nobody_is_closed_for_a_silence_that_has_another_reason(reason):
+    _, closed = closed_beside_a_silent_request(**reason)
+
+    assert closed == []

@@ -24,12 +24,11 @@ from llmflow.config.settings import Settings, UpstreamSettings
 from llmflow.scheduler.concurrency import ConcurrencyLimit, ReclaimCooldown
 from llmflow.scheduler.estimator import EngineQueueEstimate, EngineRequest
 from llmflow.scheduler.fairshare import BACKGROUND
-from llmflow.scheduler.gauges import Gauges
+from llmflow.scheduler.gauges import FULL_CACHE, Gauges
 from llmflow.scheduler.headroom import Headroom
 from llmflow.scheduler.health import Health
 from llmflow.scheduler.pacing import PromptPacer
 
-FULL_CACHE = 0.9
 ASSUMED_TOKENS_PER_SECOND = 20.0  # for one sequence, until the engine has been timed: slow for a GPU
 
 
@@ -146,17 +145,24 @@ class Engine:
             engine.health, engine.rank, engine.ranks = self.health, rank, self.ranks
             self.ranks.append(engine)
 
-    def surplus(self) -> Iterator[Dispatch]:
-        """Yield waiting requests from the last, for as long as the rest are twice the queue needed."""
+    def surplus_waiters(self) -> Iterator[Dispatch]:
+        """Yield the waiting requests that should go back to the gateway's queue, the last in the queue first.
+
+        A request is surplus if the engine has twice the waiting queue that it needs without the request, or,
+        during a cooldown, has a request for every slot. Do not change the queue while iterating.
+        """
         queue, concurrency = self.queue, self.concurrency
         sequences, seats, waiting = queue.sequences, self.seats, queue.waiting_sequences
-        foreground = sequences - queue.background_sequences, seats - self.background_seats
+        foreground_sequences = sequences - queue.background_sequences
+        foreground_seats = seats - self.background_seats
         for last in reversed(queue.waiting):
             waiting -= last.sequences
             if last in self.background:
                 sequences, seats = sequences - last.sequences, seats - last.seats
-            else:  # Background jobs wait behind all others, and do not count against those.
-                sequences, seats = foreground = foreground[0] - last.sequences, foreground[1] - last.seats
+            else:  # Background jobs wait behind all other jobs, and count only against each other.
+                foreground_sequences -= last.sequences
+                foreground_seats -= last.seats
+                sequences, seats = foreground_sequences, foreground_seats
             full = sequences >= concurrency.limit and seats >= self.capacity_share
             too_long = full and waiting >= 2 * concurrency.target_queue
             if not (too_long or 0 < self.reclaim_cooldown.slots <= sequences):
@@ -306,7 +312,7 @@ class Engine:
         return gauges.kv_usage < FULL_CACHE and not (self.headroom and self.headroom.prompts_ahead)
 
     def _learn(self, gauges: Gauges, now: float) -> None:
-        queue, peak = self.queue, max(self.concurrency.peak, gauges.running)
+        queue, peak = self.queue, self.concurrency.peak
         # vLLM's flags free only KV cache, so they preempt nobody for a request that can only lack a slot.
         possible = gauges.plugin or gauges.running < peak or not self._only_slots_can_be_short(gauges)
         queue.correct(gauges, self.concurrency.ended, peak, now, preempts=self.preempts(gauges) and possible)

@@ -14,9 +14,10 @@ nearly full, the sequences with the worst priority were preempted. Sequences tha
 finished ahead of the rest of their request.
 
 A reading can fall between the arrival of some requests and the step that starts them. The engine then seems
-full at too low a level. If the next reading finds it really full, its other slots were free all along, and
-are taken to have gone to the earliest requests, whatever their priority. That is the safer guess: if it is
-wrong, a borrower that has done no work is closed. The opposite mistake leaves a guaranteed request waiting.
+full at too low a level. If the next reading finds it back at its known peak, with KV cache to spare, its
+other slots were free all along. They are taken to have gone to the earliest requests, whatever their
+priority. If that guess is wrong, a borrower is closed needlessly, usually before it has done any work. The
+opposite mistake leaves a guaranteed request waiting.
 
 Requests that are sent together can reach vLLM in any order. A request that seems to run may then wait, while
 another has its slot, and the totals still agree. The only sign is a stream that shows no output when it
@@ -41,13 +42,13 @@ from typing import Any, Generic, TypeVar
 from msgspec import Struct
 
 from llmflow.scheduler.fairshare import BACKGROUND, BORROWING
-from llmflow.scheduler.gauges import Gauges
+from llmflow.scheduler.gauges import FULL_CACHE, Gauges
 from llmflow.scheduler.reservations import Reservation
 
 LAG_SECONDS = 0.015  # roughly how late the gateway learns of a freed slot: less than one step of the engine
 RACE_SECONDS = 0.25  # the longest time from taking seats to reaching the engine, on a busy machine
 DOUBT_SECONDS = 1.0  # a sequence that has been estimated to run this long has surely started
-# A stream that runs should show output within this time, plus the time that prompts take at this slow rate.
+# A stream that runs should show output within this time, plus the time that recent prompts take at this rate.
 SILENT_SECONDS = 0.5
 SLOW_PROMPT_TOKENS_PER_SECOND = 1000
 
@@ -104,7 +105,7 @@ class EngineQueueEstimate(Generic[R]):
         self.waiting_sequences = 0
         self.background_sequences = 0  # the part of `sequences` that belongs to background jobs
         self.slots = math.inf  # how many sequences the engine ran when it was last full
-        self.reclaimed = 0  # running sequences that were closed for their slots since the last reading
+        self.closed_for_slots = 0  # running sequences that reclaim has closed since the last reading
         self._finished_sequences = 0  # of requests that have not ended yet
         self._sent = 0  # sequences since the last reading
         self._preemptions = 0  # vLLM's counter at the last reading
@@ -169,25 +170,26 @@ class EngineQueueEstimate(Generic[R]):
     def correct(self, gauges: Gauges, ended: int, peak: int, now: float, *, preempts: bool) -> None:
         """Make the estimate agree with a reading.
 
-        `ended` counts the sequences that ended since the last reading. `peak` is the most that the engine has
-        been seen to run. `preempts` says that the engine preempts borrowers for priorities 0 and 1.
+        `ended` counts the sequences that ended since the last reading. `peak` is the most that the engine ran
+        in earlier readings. `preempts` says that the engine preempts borrowers for priorities 0 and 1.
         """
         preemptions, self._preemptions = gauges.preemptions - self._preemptions, gauges.preemptions
         sent, self._sent = self._sent, 0
-        ended, self.reclaimed = ended + self.reclaimed, 0
+        freed, self.closed_for_slots = ended + self.closed_for_slots, 0
         self._reset_finished()
         if gauges.waiting:
             # A sequence that was sent during the engine's last step is in neither gauge, and has not started.
             most = min(self.sequences - gauges.running, gauges.waiting + sent)
             # But the slots that were freed in that step have been filled since.
-            least = min(most, max(most - ended, self.sequences - peak))
+            least = min(most, max(most - freed, self.sequences - max(peak, gauges.running)))
+            lacks_only_slots = not preempts and gauges.kv_usage < FULL_CACHE
             if preempts:
                 self._preempt(sum(r.waiting_sequences for r in self.waiting if r.priority <= 1), BORROWING)
-            elif gauges.running + ended >= peak:
+            elif lacks_only_slots and peak - freed <= gauges.running <= peak:
                 self._start_earliest(min(gauges.running - self.slots, self.waiting_sequences - most), now)
             self._shorten(most, now)
-            self._lengthen(least, gauges, preemptions, now, sure=not ended)
-            if not preempts:
+            self._lengthen(least, gauges, preemptions, now, sure=not freed)
+            if lacks_only_slots:
                 self._doubt_silent_streams(now)
         else:
             self._shorten(0, now)
@@ -242,12 +244,19 @@ class EngineQueueEstimate(Generic[R]):
         """
         others = [r for r in self.waiting if not (r.guaranteed or r.preempted)]
         silent = [r for r in self.running if others and r.guaranteed and r.job.stream and not r.streaming]
-        patience = SILENT_SECONDS + sum(r.job.prompt_tokens for r in silent) / SLOW_PROMPT_TOKENS_PER_SECOND
+        if not silent:
+            return
+        patience = SILENT_SECONDS + self._prefill_seconds(since=min(r.running_since for r in silent))
         overdue = [r for r in silent if r.sent_at < r.running_since <= now - patience and not r.doubted]
         for stream, other in zip(overdue, others, strict=False):
             stream.doubted = stream.may_have_run = True
             self._count_waiting(stream, 1)
             self.start(other, 1, now)
+
+    def _prefill_seconds(self, since: float) -> float:
+        """Return how long a slow engine needs for the prompts that it may have been computing since then."""
+        seconds = {r: r.job.prompt_tokens / SLOW_PROMPT_TOKENS_PER_SECOND for r in self.running}
+        return float(sum(each for r, each in seconds.items() if r.running_since + each >= since))
 
     def _swap_borrowers(self, preemptions: int, now: float) -> None:
         """Preempting and admitting in turn keeps the totals, but leaves the best priorities running."""

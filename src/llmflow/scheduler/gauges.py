@@ -5,6 +5,8 @@ import re
 from collections import defaultdict
 from typing import NamedTuple
 
+FULL_CACHE = 0.9  # from this `kv_usage` on, sequences may be waiting for KV cache and not for a slot
+
 _SAMPLE = re.compile(
     rb"\n(vllm:num_requests_running|vllm:num_requests_waiting|vllm:kv_cache_usage_perc"
     rb"|vllm:gpu_cache_usage_perc|vllm:num_preemptions_total|llmflow_vllm_active"

@@ -45,8 +45,8 @@ from typing import NamedTuple
 from llmflow.errors import ApiError
 from llmflow.scheduler import handover, routing
 from llmflow.scheduler.dispatcher import Dispatcher
-from llmflow.scheduler.engine import FULL_CACHE, Dispatch, Engine
-from llmflow.scheduler.gauges import Gauges
+from llmflow.scheduler.engine import Dispatch, Engine
+from llmflow.scheduler.gauges import FULL_CACHE, Gauges
 from llmflow.scheduler.job import REFUSE, REQUEUE, TRANSITIONS, Job, Order
 from llmflow.scheduler.pool import EngineGroup
 from llmflow.scheduler.queue import WaitingJobs
@@ -79,8 +79,8 @@ class Reclaimer:
         while engine.background and (surplus := _past_max_inflight(engine)):
             orders += self._announce_and_close(surplus, now)
         # The concurrency limit is found by overshooting it. The surplus comes back, where it can be
-        # reordered. Replicas see the queue in different orders, so none waits for another's request to go.
-        ours = (each for each in engine.surplus() if not each.remote)
+        # reordered. Each replica may see another replica's request last, so remote requests are passed over.
+        ours = (each for each in engine.surplus_waiters() if not each.remote)
         for borrower in list(takewhile(lambda each: _can_be_called_back(each, now), ours)):
             orders.append(self._requeue(borrower.job, now))
         return orders
@@ -134,7 +134,7 @@ class Reclaimer:
         victims, helped, stranded = _plan(engine, now)
         if victims and engine.out_of_slots:
             engine.reclaim_cooldown.begin(engine.concurrency.peak, now)
-            engine.queue.reclaimed += sum(each.running for each in victims)
+            engine.queue.closed_for_slots += sum(each.running for each in victims)
             victims = [*_waiters_that_may_be_running(victims, engine, helped), *victims]
         elif victims:  # the victims' KV cache goes to fewer, longer prompts
             engine.shrink(

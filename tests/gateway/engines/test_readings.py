@@ -2,6 +2,7 @@
 
 import pytest
 
+from llmflow.config.settings import Pool
 from llmflow.gateway.engines.metrics import MAX_RANKS, parse_metrics
 from llmflow.gateway.engines.readings import Readings
 from llmflow.scheduler.gauges import Gauges
@@ -22,8 +23,9 @@ def page(running, waiting=0, deferred=0, rank=0):
 class Site:
     """One engine with 4 seats, of which B owns one."""
 
-    def __init__(self, capacity=4):
-        self.scheduler = Scheduler(settings(model("http://engine"), capacity=capacity), 0)
+    def __init__(self, capacity=4, **pool):
+        pools = {"p": Pool(name="p", capacity=capacity, **pool)}
+        self.scheduler = Scheduler(settings(model("http://engine", pool="p"), pools=pools), 0)
         [self.engine] = self.scheduler.engines
         self.readings = Readings(self.engine)
         self.now = 0.0
@@ -38,6 +40,17 @@ class Site:
         asked_at, self.now = self.now + 0.25, self.now + 0.25 + cost
         self.readings.record(parse_metrics(text), asked_at, self.now)
         return sum(action is REQUEUE for action, _, _ in self.scheduler.tick(self.engine, self.now))
+
+
+def full_site(slots, **pool):
+    """A has every slot, and the engine has been seen to make one more request wait."""
+    site = Site(slots, **pool)
+    site.submit("A", slots)
+    site.read(page(slots))
+    site.submit("A")
+    site.read(page(slots, waiting=1))
+    site.scheduler.finish(site.engine.queue.waiting[0].job, site.now)
+    return site
 
 
 def test_a_page_gives_each_rank_its_gauges_even_if_the_rank_has_shown_none():
@@ -115,17 +128,22 @@ def test_one_late_reading_does_not_space_the_next():
 def test_a_burst_on_its_way_to_a_full_engine_raises_the_limit_only_if_the_engine_runs_it(
     running, waiting, limit
 ):
-    site = Site(capacity=64)
-    site.submit("A", 64)
-    site.read(page(64))
-    site.submit("A")
-    site.read(page(64, waiting=1))
-    site.scheduler.finish(site.engine.queue.waiting[0].job, site.now)
+    site = full_site(64)
     site.submit("B", 16)
 
     site.readings.record(parse_metrics(page(running)), site.now + 0.02, site.now + 0.03)
 
     assert (site.engine.queue.waiting_sequences, site.engine.concurrency_limit) == (waiting, limit)
+
+
+def test_a_request_that_may_be_on_its_way_is_no_reason_to_close_a_borrower():
+    site = full_site(4, reclaim_after=0.1)
+    site.submit("B")
+    site.now += 0.11
+
+    site.readings.record(parse_metrics(page(4)), site.now, site.now)
+
+    assert site.scheduler.tick(site.engine, site.now) == []
 
 
 def test_a_request_sent_during_a_reading_is_still_taken_for_waiting():

@@ -16,9 +16,10 @@ from weakref import WeakKeyDictionary
 
 from llmflow.gateway.engines.metrics import EngineMetrics
 from llmflow.gateway.engines.version import EngineVersion
-from llmflow.scheduler.engine import Engine
+from llmflow.scheduler.engine import Dispatch, Engine
 from llmflow.scheduler.estimator import RACE_SECONDS
 from llmflow.scheduler.gauges import Gauges
+from llmflow.scheduler.scheduler import TICK_SECONDS
 
 PAUSE_FACTOR, URGENT_PAUSE_FACTOR = 3, 1  # times the cost of a reading
 MAX_PAUSE_SECONDS = 10.0
@@ -118,10 +119,12 @@ def _unseen(rank: Engine, gauges: Gauges, asked_at: float) -> int:
     The page shows the moment at which it was asked for, so it lacks what has been sent since. A burst of
     guaranteed requests can also still be on its way to a full engine. If that burst counted as admitted, it
     would raise the concurrency limit by its size, and the engine's waiting queue would fill with borrowers.
+    That guess must not lead to a reclaim, so it leaves out a request that is due one before the next reading.
     """
-    full = gauges.running == rank.queue.slots
-    return sum(
-        each.waiting_sequences
-        for each in rank.queue.waiting
-        if each.sent_at > asked_at - (RACE_SECONDS if full and each.guaranteed else 0.0)
-    )
+    has_not_grown = gauges.running == rank.queue.slots
+
+    def on_its_way(waiter: Dispatch) -> bool:
+        recent = waiter.sent_at > asked_at - RACE_SECONDS and waiter.reclaim_at > asked_at + TICK_SECONDS
+        return waiter.sent_at > asked_at or (has_not_grown and waiter.guaranteed and recent)
+
+    return sum(each.waiting_sequences for each in rank.queue.waiting if on_its_way(each))

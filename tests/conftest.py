@@ -7,6 +7,8 @@ from dataclasses import replace
 import pytest
 import uvloop
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
+from hypothesis.internal.constants_ast import Constants
 
 from llmflow.config.settings import StoreSettings
 from llmflow.store.db import opening, sqlite
@@ -19,6 +21,9 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("seeded")
+# Hypothesis also draws from the literals of every module of ours that has been imported so far. The examples
+# would then depend on which tests a process ran earlier, and would change with any edit to the source.
+pytest.MonkeyPatch().setattr(providers, "_get_local_constants", Constants)
 
 
 def pytest_asyncio_loop_factories(config, item):

@@ -2,6 +2,8 @@
 
 import math
 
+import pytest
+
 from tests.scheduler.site import Site
 
 
@@ -31,6 +33,22 @@ def test_the_limit_is_kept_while_nothing_waits_and_never_goes_under_the_capacity
     assert site.engines[0].concurrency_limit == learnt > 16
     site.read(1, waiting=3)
     assert site.engines[0].concurrency_limit == 16
+
+
+def test_filling_up_again_after_a_lull_does_not_raise_the_limit():
+    site = Site(capacity=16)
+    jobs = site.ask_many(16, "A")
+    site.read(16)
+    jobs += site.ask_many(2, "A")
+    site.read(16, waiting=2)
+    for job in jobs[8:]:
+        site.end(job)
+    site.read(8)
+
+    site.ask_many(8, "A")
+    site.read(16)
+
+    assert site.engines[0].concurrency_limit == pytest.approx(18, abs=0.5)
 
 
 def test_gauges_are_read_often_only_near_saturation():

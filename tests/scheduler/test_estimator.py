@@ -89,7 +89,7 @@ def reclaims_after_readings(site, count):
 def test_one_more_borrower_is_closed_for_a_stream_that_stays_silent_since_the_victim_may_have_had_no_slot():
     site, _ = reclaimed_beside_a_within_share_waiter(stream=True)
 
-    assert reclaims_after_readings(site, 2) == 1
+    assert reclaims_after_readings(site, 1) == 1
     assert reclaims_after_readings(site, 1) == 2
     assert reclaims_after_readings(site, 20) == 2
 
@@ -102,6 +102,20 @@ def test_a_stream_may_be_silent_for_as_long_as_its_prompt_takes():
     assert reclaims_after_readings(site, 20) == 1
 
 
+def test_the_prompt_of_a_stream_that_has_shown_output_no_longer_explains_a_silence():
+    site, running = full(Site(capacity=8), slots=8)
+    borrower = site.ask("Z")
+    site.read(8, waiting=1)
+    first, _ = site.ask("B", stream=True, prompt=2000), site.ask("B", stream=True)
+    site.end(running[0]), site.end(running[1])
+    site.scheduler.output(first, site.now)
+
+    for _ in range(3):
+        site.read(8, waiting=1)
+
+    assert site.recalled == [borrower]
+
+
 def closed_beside_a_silent_request(*, stream=True, prompt=10, **gauges):
     """A borrower may have taken a freed slot just before B's request reached the engine."""
     site = Site()
@@ -111,7 +125,7 @@ def closed_beside_a_silent_request(*, stream=True, prompt=10, **gauges):
     site.read(4, waiting=1)
     site.ask("B", stream=stream)
     site.end(running[0])
-    for _ in range(3):
+    for _ in range(2):
         assert site.recalled == []
         site.read(4, waiting=site.engines[0].inflight - 4, **gauges)
     return borrower, site.recalled

@@ -8,7 +8,8 @@ just long enough to fill each slot as it frees. Each reading of the gauges there
     limit    = admitted + max(2, sequences that end in 100 ms) + min(2 * growth of admitted, admitted / 4)
 
 The last term probes upwards while the engine still takes more. The limit is never lowered while nothing
-waits, because an engine that is not full says nothing about its size.
+waits, because an engine that is not full says nothing about its size. For the same reason, filling up again
+after a lull is no growth.
 
 Example: an engine with 40 slots starts with 16 sequences, and nothing ends. The limit goes to 22, 29.5, 39.5
 and 52. At that point 12 sequences wait and `admitted` stays at 40, so the limit settles at 42. The surplus
@@ -61,11 +62,14 @@ class ConcurrencyLimit:
         admitted = max(0, in_flight - gauges.waiting)
         growth = min(2 * max(0, admitted - self._admitted), admitted / 4)
         limit = admitted + self.target_queue + growth
-        self.limit = limit if gauges.waiting or self.gauges is None else max(self.limit, limit)
+        if gauges.waiting or self.gauges is None:
+            self.limit, self._admitted = limit, admitted
+        else:
+            self.limit, self._admitted = max(self.limit, limit), max(self._admitted, admitted)
         if gauges.running > self.peak or not gauges.waiting:
             self._plateau_since = now
         self.peak = max(self.peak, gauges.running)
-        self.gauges, self.read_at, self.ended, self._admitted = gauges, now, 0, admitted
+        self.gauges, self.read_at, self.ended = gauges, now, 0
 
     def out_of_slots(self, *, past_capacity: bool) -> bool:
         """Whether sequences wait because the running batch is full.

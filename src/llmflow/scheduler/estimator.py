@@ -49,7 +49,7 @@ LAG_SECONDS = 0.015  # roughly how late the gateway learns of a freed slot: less
 RACE_SECONDS = 0.25  # the longest time from taking seats to reaching the engine, on a busy machine
 DOUBT_SECONDS = 1.0  # a sequence that has been estimated to run this long has surely started
 # A stream that runs should show output within this time, plus the time that recent prompts take at this rate.
-SILENT_SECONDS = 0.5
+SILENT_SECONDS = 0.4  # several steps of an engine, and a little under two readings
 SLOW_PROMPT_TOKENS_PER_SECOND = 1000
 
 _vllm_order = attrgetter("priority", "order")
@@ -254,9 +254,10 @@ class EngineQueueEstimate(Generic[R]):
             self.start(other, 1, now)
 
     def _prefill_seconds(self, since: float) -> float:
-        """Return how long a slow engine needs for the prompts that it may have been computing since then."""
+        """Return how long a slow engine needs for the prompts that may have been unfinished since then."""
         seconds = {r: r.job.prompt_tokens / SLOW_PROMPT_TOKENS_PER_SECOND for r in self.running}
-        return float(sum(each for r, each in seconds.items() if r.running_since + each >= since))
+        unfinished = (r for r in self.running if not r.streaming and r.running_since + seconds[r] >= since)
+        return float(sum(seconds[r] for r in unfinished))
 
     def _swap_borrowers(self, preemptions: int, now: float) -> None:
         """Preempting and admitting in turn keeps the totals, but leaves the best priorities running."""

@@ -23,6 +23,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 # Hypothesis also draws from the literals of every module of ours that has been imported so far. The examples
 # would then depend on which tests a process ran earlier, and would change with any edit to the source.
+# Hypothesis has no setting for this, so check the private name whenever its pin changes.
 pytest.MonkeyPatch().setattr(providers, "_get_local_constants", Constants)
 
 

@@ -116,6 +116,21 @@ def test_the_prompt_of_a_stream_that_has_shown_output_no_longer_explains_a_silen
     assert site.recalled == [borrower]
 
 
+def test_a_stream_behind_a_long_prompt_is_silent_only_from_that_prompts_end():
+    site, running = full(Site(capacity=8), slots=8)
+    borrower = site.ask("Z")
+    site.read(8, waiting=1)
+    first, _ = site.ask("B", stream=True, prompt=16_000), site.ask("B", stream=True)
+    site.end(running[0]), site.end(running[1])
+    site.read(8, waiting=1, after=1)
+    site.scheduler.output(first, site.now)
+
+    site.read(8, waiting=1)
+    assert site.recalled == []
+    site.read(8, waiting=1)
+    assert site.recalled == [borrower]
+
+
 def closed_beside_a_silent_request(*, stream=True, prompt=10, **gauges):
     """A borrower may have taken a freed slot just before B's request reached the engine."""
     site = Site()

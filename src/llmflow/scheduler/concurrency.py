@@ -8,8 +8,8 @@ just long enough to fill each slot as it frees. Each reading of the gauges there
     limit    = admitted + max(2, sequences that end in 100 ms) + min(2 * growth of admitted, admitted / 4)
 
 The last term probes upwards while the engine still takes more. The limit is never lowered while nothing
-waits, because an engine that is not full says nothing about its size. For the same reason, filling up again
-after a lull is no growth.
+waits, because an engine that is not full says nothing about its size. Growth is measured from the highest
+`admitted` since sequences last waited, so filling up again after a lull does not count.
 
 Example: an engine with 40 slots starts with 16 sequences, and nothing ends. The limit goes to 22, 29.5, 39.5
 and 52. At that point 12 sequences wait and `admitted` stays at 40, so the limit settles at 42. The surplus
@@ -46,7 +46,7 @@ class ConcurrencyLimit:
         self.peak = 0  # the most seen running
         self.ended = 0  # since the last reading
         self.ends_per_second = 0.0
-        self._admitted = 0
+        self._admitted = 0.0
         self._plateau_since = 0.0
 
     @property
@@ -70,6 +70,10 @@ class ConcurrencyLimit:
             self._plateau_since = now
         self.peak = max(self.peak, gauges.running)
         self.gauges, self.read_at, self.ended = gauges, now, 0
+
+    def cap(self, sequences: float) -> None:
+        """Lower the limit to this many sequences, and measure growth from there."""
+        self.limit, self._admitted = min(self.limit, sequences), min(self._admitted, sequences)
 
     def out_of_slots(self, *, past_capacity: bool) -> bool:
         """Whether sequences wait because the running batch is full.

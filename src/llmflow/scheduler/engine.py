@@ -6,7 +6,7 @@ An `Engine` combines these parts, each of which has a module that explains it:
 - `queue` estimates which requests run in vLLM, and which wait there (`estimator.py`).
 - `concurrency` has the *learnt limit* on sequences in flight: what the engine has been seen to run, and a
   waiting queue just long enough to fill each slot as it frees (`concurrency.py`).
-- `cooldown` keeps a slot that was just reclaimed from being lent again (`concurrency.py`).
+- `reclaim_cooldown` keeps a slot that was just reclaimed from being lent again (`concurrency.py`).
 - `headroom` keeps free what vLLM needs to preempt a borrower without the plug-in (`headroom.py`).
 - `pacer` counts, for each owner, a *backlog* of the prompt tokens that others have sent. The backlog shrinks
   at `prefill_rate`, and holds the others back while it is too long (`pacing.py`).

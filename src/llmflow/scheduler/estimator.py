@@ -16,8 +16,9 @@ finished ahead of the rest of their request.
 A reading can fall between the arrival of some requests and the step that starts them. The engine then seems
 full at too low a level. If the next reading finds it back at its known peak, with KV cache to spare, its
 other slots were free all along. They are taken to have gone to the earliest requests, whatever their
-priority. If that guess is wrong, a borrower is closed needlessly, usually before it has done any work. The
-opposite mistake leaves a guaranteed request waiting.
+priority. That guess is wrong if long prompts filled the engine's steps and so kept it below its peak. A
+borrower is then closed needlessly, usually before it has done any work. The opposite mistake would leave a
+guaranteed request waiting.
 
 Requests that are sent together can reach vLLM in any order. A request that seems to run may then wait, while
 another has its slot, and the totals still agree. The only sign is a stream that shows no output when it
@@ -49,7 +50,7 @@ LAG_SECONDS = 0.015  # roughly how late the gateway learns of a freed slot: less
 RACE_SECONDS = 0.25  # the longest time from taking seats to reaching the engine, on a busy machine
 DOUBT_SECONDS = 1.0  # a sequence that has been estimated to run this long has surely started
 # A stream that runs should show output within this time, plus the time that recent prompts take at this rate.
-SILENT_SECONDS = 0.4  # several steps of an engine, and a little under two readings
+SILENT_SECONDS = 0.4  # several steps of an engine; under 0.5 s, so that the second reading notices
 SLOW_PROMPT_TOKENS_PER_SECOND = 1000
 
 _vllm_order = attrgetter("priority", "order")
@@ -68,6 +69,7 @@ class EngineRequest(Struct, eq=False, kw_only=True):
     guaranteed: bool
     remote: bool  # another replica sent the request
     streaming: bool = False  # the client has been sent some of the answer
+    first_output_at: float = math.inf
 
     # The estimate itself
     waiting_sequences: int = 0
@@ -85,6 +87,16 @@ class EngineRequest(Struct, eq=False, kw_only=True):
     @property
     def running_seats(self) -> int:
         return self.running * self.seats // self.sequences
+
+    @property
+    def prefill_seconds(self) -> float:
+        """How long a slow engine needs for the prompt."""
+        return float(self.job.prompt_tokens / SLOW_PROMPT_TOKENS_PER_SECOND)
+
+    @property
+    def prefilled_by(self) -> float:
+        """The latest moment at which the prompt is finished, if the request runs."""
+        return min(self.first_output_at, self.running_since + self.prefill_seconds)
 
 
 def _presumed_arrival(request: EngineRequest) -> float:
@@ -105,7 +117,7 @@ class EngineQueueEstimate(Generic[R]):
         self.waiting_sequences = 0
         self.background_sequences = 0  # the part of `sequences` that belongs to background jobs
         self.slots = math.inf  # how many sequences the engine ran when it was last full
-        self.closed_for_slots = 0  # running sequences that reclaim has closed since the last reading
+        self.closed_for_slots = 0  # running sequences closed to free their slots, since the last reading
         self._finished_sequences = 0  # of requests that have not ended yet
         self._sent = 0  # sequences since the last reading
         self._preemptions = 0  # vLLM's counter at the last reading
@@ -182,14 +194,14 @@ class EngineQueueEstimate(Generic[R]):
             most = min(self.sequences - gauges.running, gauges.waiting + sent)
             # But the slots that were freed in that step have been filled since.
             least = min(most, max(most - freed, self.sequences - max(peak, gauges.running)))
-            lacks_only_slots = not preempts and gauges.kv_usage < FULL_CACHE
+            may_lack_only_slots = not preempts and gauges.kv_usage < FULL_CACHE
             if preempts:
                 self._preempt(sum(r.waiting_sequences for r in self.waiting if r.priority <= 1), BORROWING)
-            elif lacks_only_slots and peak - freed <= gauges.running <= peak:
+            elif may_lack_only_slots and peak - freed <= gauges.running <= peak:
                 self._start_earliest(min(gauges.running - self.slots, self.waiting_sequences - most), now)
             self._shorten(most, now)
             self._lengthen(least, gauges, preemptions, now, sure=not freed)
-            if lacks_only_slots:
+            if may_lack_only_slots:
                 self._doubt_silent_streams(now)
         else:
             self._shorten(0, now)
@@ -246,18 +258,20 @@ class EngineQueueEstimate(Generic[R]):
         silent = [r for r in self.running if others and r.guaranteed and r.job.stream and not r.streaming]
         if not silent:
             return
-        patience = SILENT_SECONDS + self._prefill_seconds(since=min(r.running_since for r in silent))
-        overdue = [r for r in silent if r.sent_at < r.running_since <= now - patience and not r.doubted]
+        since = min(r.running_since for r in silent)
+        unfinished = (r for r in self.running if not r.streaming and r.prefilled_by >= since)
+        due = now - SILENT_SECONDS - sum(r.prefill_seconds for r in unfinished)
+        suspects = (r for r in silent if r.sent_at < r.running_since <= due and not r.doubted)
+        overdue = [r for r in suspects if self._earlier_streams_prefilled_by(r) <= due]
         for stream, other in zip(overdue, others, strict=False):
             stream.doubted = stream.may_have_run = True
             self._count_waiting(stream, 1)
             self.start(other, 1, now)
 
-    def _prefill_seconds(self, since: float) -> float:
-        """Return how long a slow engine needs for the prompts that may have been unfinished since then."""
-        seconds = {r: r.job.prompt_tokens / SLOW_PROMPT_TOKENS_PER_SECOND for r in self.running}
-        unfinished = (r for r in self.running if not r.streaming and r.running_since + seconds[r] >= since)
-        return float(sum(seconds[r] for r in unfinished))
+    def _earlier_streams_prefilled_by(self, stream: R) -> float:
+        """Return until when the stream may have waited for the prompts of streams that now show output."""
+        earlier = (r for r in self.running if r.streaming and r.running_since <= stream.running_since)
+        return max((r.prefilled_by for r in earlier), default=-math.inf)
 
     def _swap_borrowers(self, preemptions: int, now: float) -> None:
         """Preempting and admitting in turn keeps the totals, but leaves the best priorities running."""

@@ -59,7 +59,8 @@ GROWTH_SECONDS = 1.0
 CALL_BACK_AFTER = 1.0  # seconds; a borrower that has been estimated to wait this long surely does wait
 MAX_RECLAIMS = 3  # of one request, which would probably go on losing its work
 RECLAIMED_RETRY_SECONDS = 30
-MAX_MOVES = 4  # of a guaranteed request between engines, whose borrowers may be gone when it arrives
+# A guaranteed request may change engines this often, since an engine's borrowers can be gone when it arrives.
+MAX_MOVES = 4
 MOVING_SECONDS = 0.1  # lets a moved request reach its new engine before a borrower is closed for it there
 
 

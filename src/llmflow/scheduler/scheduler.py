@@ -204,7 +204,7 @@ class Scheduler:
         assert dispatch is not None
         if not job.wait_counted:
             self._count_wait(job, now, True)
-        dispatch.streaming = True
+        dispatch.streaming, dispatch.first_output_at = True, now
         if dispatch.waiting_in_engine:
             dispatch.engine.queue.start(dispatch, 1, now)
             self.lending.update_outdated(now)

@@ -106,6 +106,20 @@ def test_deferred_requests_do_not_empty_the_gateways_queue(running):
     assert running < site.engine.queue.sequences <= 2 * running + 4
 
 
+def test_the_limit_grows_quickly_again_after_many_requests_were_deferred():
+    site = Site(16)
+    job = site.scheduler.association("m", "A", "a", "key").job(200, 10, False, site.now)
+    site.scheduler.submit(job, site.now)
+    site.read(page(0, deferred=200))
+    site.scheduler.finish(job, site.now)
+    site.submit("A", 300)
+
+    for _ in range(12):
+        site.read(page(site.engine.inflight))
+
+    assert site.engine.inflight >= 256
+
+
 def test_readings_are_spaced_by_their_cost_and_closer_while_a_guaranteed_request_waits():
     site = Site()
     site.submit("A", 4)

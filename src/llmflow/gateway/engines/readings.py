@@ -76,7 +76,7 @@ class Readings:
             rank.observe(gauges._replace(waiting=waiting, deferred=deferred, plugin=plugin), now)
             if gauges.deferred > (enough := max(gauges.running, rank.capacity_share)):
                 # Deferred requests count as admitted, and must not keep raising the limit.
-                rank.concurrency.limit = min(rank.concurrency.limit, gauges.running + enough)
+                rank.concurrency.cap(gauges.running + enough)
 
     def record_failure(self, problem: str, asked_at: float, now: float, *, no_metrics: bool) -> None:
         """Note a failed reading. `no_metrics` says that the server answered, but without vLLM's gauges."""
@@ -119,12 +119,12 @@ def _unseen(rank: Engine, gauges: Gauges, asked_at: float) -> int:
     The page shows the moment at which it was asked for, so it lacks what has been sent since. A burst of
     guaranteed requests can also still be on its way to a full engine. If that burst counted as admitted, it
     would raise the concurrency limit by its size, and the engine's waiting queue would fill with borrowers.
-    That guess must not lead to a reclaim, so it leaves out a request that is due one before the next reading.
+    A request that is due a reclaim before the next reading is left out, so the guess seldom causes a reclaim.
     """
-    has_not_grown = gauges.running == rank.queue.slots
+    still_full = gauges.running == rank.queue.slots
 
     def on_its_way(waiter: Dispatch) -> bool:
         recent = waiter.sent_at > asked_at - RACE_SECONDS and waiter.reclaim_at > asked_at + TICK_SECONDS
-        return waiter.sent_at > asked_at or (has_not_grown and waiter.guaranteed and recent)
+        return waiter.sent_at > asked_at or (still_full and waiter.guaranteed and recent)
 
     return sum(each.waiting_sequences for each in rank.queue.waiting if on_its_way(each))

@@ -18,6 +18,12 @@ from tests.support.ports import free_port
 
 CHAT_WEIGHTS = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDING_WEIGHTS = "sentence-transformers/all-MiniLM-L6-v2"
+# The files are named because a mirror of the hub can serve a model's files without being able to list them.
+_COMMON_FILES = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+FILES = {
+    CHAT_WEIGHTS: [*_COMMON_FILES, "generation_config.json"],
+    EMBEDDING_WEIGHTS: [*_COMMON_FILES, "modules.json", "sentence_bert_config.json", "1_Pooling/config.json"],
+}
 
 KEY = "test-key"
 SLOTS = 4

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.cases.simulated import CHAT, ENGINE, LONG, SEATS, Run, between
+from benchmarks.cases.streams import SMALL_CACHE, owners_wait
 from llmflow.simulation.comparison.workload import closed_loop, replay
 
 
@@ -31,3 +32,10 @@ def test_an_owner_fills_its_seats_at_once_only_with_the_flags(engine, shape, sec
     if flags:
         assert not any(request.closes or request.preemptions for request in burst)
         assert not any(request.closes for request in gateway.requests)
+
+
+def test_borrowers_leave_enough_cache_for_a_burst_of_long_prompts_to_be_admitted():
+    """With borrowers sent until the cache is 99 % full, this seed waits 2.9 s."""
+    run = Run("queue", replace(ENGINE, slots=256), random.Random(7))
+
+    assert owners_wait(run, shape=between((8000, 8000), (200, 200)), kv_blocks=SMALL_CACHE) < 2

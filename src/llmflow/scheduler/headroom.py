@@ -31,7 +31,8 @@ from collections.abc import Collection
 from llmflow.scheduler.estimator import EngineRequest
 from llmflow.scheduler.gauges import Gauges
 
-MAX_USAGE = 0.99
+# vLLM admits a guaranteed request only once its first chunk fits, and in a fuller cache that takes seconds.
+MAX_USAGE = 0.97
 MAX_FORECAST = 1.05  # above 1, so that chance variation in the ages leaves no cache unused
 # These speeds of one sequence are usual on a GPU. They only estimate what the gauges cannot show yet.
 OUTPUT_TOKENS_PER_SECOND = 50.0

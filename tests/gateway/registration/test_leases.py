@@ -1,6 +1,8 @@
 """Engines join, keep a lease and leave."""
 
 import gc
+import weakref
+from collections import Counter
 from ipaddress import ip_network
 
 import pytest
@@ -234,10 +236,12 @@ async def test_joins_and_leaves_leave_objects_and_series_flat(start_gateway, clo
         series = len(await gateway.samples())
         await until(lambda: not running.scheduler.engines)
         gc.collect()
-        return series, len(gc.get_objects())
+        # sqlite3 keeps weak references to up to 200 closed cursors for each connection.
+        return series, Counter(type(each) for each in gc.get_objects() if type(each) is not weakref.ref)
 
     series, objects = await come_and_go(range(20))
-    later_series, later_objects = await come_and_go(range(20, 120))
+    later_series, later_objects = await come_and_go(range(20, 320))
 
     assert later_series == series
-    assert later_objects - objects < 100  # under one object for each join
+    # A leak adds about 300 objects of a type. The libraries' caches add at most the 128 of `urlsplit`.
+    assert {kind: count for kind, count in (later_objects - objects).items() if count > 250} == {}

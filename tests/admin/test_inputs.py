@@ -5,8 +5,6 @@ import json
 import os
 import sys
 
-import pytest
-
 from llmflow.admin.routes import ROUTES
 from tests.admin.client import OCTOBER, start_admin
 from tests.support.gateway import MASTER_KEY, bearer
@@ -140,7 +138,6 @@ async def test_a_body_of_64_kib_is_read_under_any_content_type_and_in_any_case(a
     assert (await send_bytes(admin, "POST /orgs", body, form)).json() == {"name": "C", "share": 0}
 
 
-@pytest.mark.timeout(300)
 async def test_schemathesis_finds_no_server_error_and_no_answer_that_the_document_denies(
     start_gateway, upstream, store_settings, tmp_path
 ):

@@ -11,7 +11,7 @@ from tests.support.command import run
 CHECKOUT = Path(__file__).parents[2]
 UV = (sys.executable, "-m", "uv", "--quiet")
 
-pytestmark = [pytest.mark.install, pytest.mark.timeout(600)]
+pytestmark = pytest.mark.install
 
 
 def wheel(folder):

@@ -27,8 +27,6 @@ from tests.compatibility.site import (
 )
 from tests.support.postgres import USER, execute
 
-pytestmark = pytest.mark.timeout(300)  # the first test of each store starts four gateways
-
 FROM, TO = "2000-01-01", "2999-01-01"
 EVERY_DIMENSION = "org,team,project,key,model,pool,tag,user,day"
 

@@ -18,7 +18,7 @@ from tests.support.engines import simulated_engine
 from tests.support.gateway import bearer
 from tests.support.ports import free_port
 
-pytestmark = [pytest.mark.install, pytest.mark.timeout(600)]
+pytestmark = pytest.mark.install
 
 ENGINE = EngineSettings(model="llama", api_key="vllm-secret", slots=64, step_seconds=0.02, answer_tokens=5)
 CHAT = {"model": "llama", "messages": [{"role": "user", "content": "Hello"}]}

@@ -12,8 +12,6 @@ from tests.faults.judge import judge
 from tests.faults.ledger import ledger_of
 from tests.faults.plan import REPLICA_FAULTS, VALKEY_FAULTS, plan_of, plan_with_replicas
 
-pytestmark = pytest.mark.timeout(300)  # A dozen processes share the cores with the other tests.
-
 SEEDS = (22, 40, 45, 118)
 KILLED_IN_AN_OUTAGE = 40
 REPLICA_SEEDS = (2, 6, 5)

@@ -14,8 +14,6 @@ from tests.support.upstream import hold
 
 MARKUP = "<img src=x onerror=alert(1)> \"é' {{7*7}}"
 
-pytestmark = pytest.mark.timeout(400)  # a browser on a busy machine
-
 
 @pytest.fixture
 async def site(start_gateway, upstream):

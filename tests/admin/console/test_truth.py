@@ -23,8 +23,6 @@ from tests.support.clock import FakeClock, until
 from tests.support.gateway import model, settings
 from tests.support.upstream import DONE, FakeUpstream, answer_well, delta, hold, usage_event
 
-pytestmark = pytest.mark.timeout(600)  # a browser on a busy machine
-
 ADA, DEAN, BOSS = "ada@a.example", "dean@a.example", "boss@a.example"
 ROLES = {
     ADA: {"role": "member", "team": "a"},

@@ -102,12 +102,18 @@ def test_a_stream_may_be_silent_for_as_long_as_its_prompt_takes():
     assert reclaims_after_readings(site, 20) == 1
 
 
-def test_the_prompt_of_a_stream_that_has_shown_output_no_longer_explains_a_silence():
+def two_streams_beside_a_waiting_borrower(first_prompt):
+    """Two slots have freed for B's two streams, but the borrower may have taken one."""
     site, running = full(Site(capacity=8), slots=8)
     borrower = site.ask("Z")
     site.read(8, waiting=1)
-    first, _ = site.ask("B", stream=True, prompt=2000), site.ask("B", stream=True)
+    first, _ = site.ask("B", stream=True, prompt=first_prompt), site.ask("B", stream=True)
     site.end(running[0]), site.end(running[1])
+    return site, borrower, first
+
+
+def test_the_prompt_of_a_stream_that_has_shown_output_no_longer_explains_a_silence():
+    site, borrower, first = two_streams_beside_a_waiting_borrower(first_prompt=2000)
     site.scheduler.output(first, site.now)
 
     for _ in range(3):
@@ -117,11 +123,7 @@ def test_the_prompt_of_a_stream_that_has_shown_output_no_longer_explains_a_silen
 
 
 def test_a_stream_behind_a_long_prompt_is_silent_only_from_that_prompts_end():
-    site, running = full(Site(capacity=8), slots=8)
-    borrower = site.ask("Z")
-    site.read(8, waiting=1)
-    first, _ = site.ask("B", stream=True, prompt=16_000), site.ask("B", stream=True)
-    site.end(running[0]), site.end(running[1])
+    site, borrower, first = two_streams_beside_a_waiting_borrower(first_prompt=16_000)
     site.read(8, waiting=1, after=1)
     site.scheduler.output(first, site.now)
 

@@ -100,7 +100,10 @@ class EngineRequest(Struct, eq=False, kw_only=True):
 
 
 def _presumed_arrival(request: EngineRequest) -> float:
-    """Another replica's request is taken to have won any race with a guaranteed request, as in `overtake`."""
+    """Return a time that sorts requests in the order in which they probably reached the engine.
+
+    Another replica's request is taken to have won any race with a guaranteed request, as in `overtake`.
+    """
     return request.sent_at - (RACE_SECONDS if request.remote and not request.guaranteed else 0.0)
 
 
@@ -228,7 +231,9 @@ class EngineQueueEstimate(Generic[R]):
 
     def _start_earliest(self, count: float, now: float) -> None:
         """Start `count` sequences in the order of their arrival, in slots that were free all along."""
-        for request in sorted(self.waiting, key=_presumed_arrival) if count > 0 else ():
+        if count <= 0:
+            return
+        for request in sorted(self.waiting, key=_presumed_arrival):
             if started := int(min(count, request.waiting_sequences)):
                 self.start(request, started, now)
                 count -= started
@@ -269,7 +274,7 @@ class EngineQueueEstimate(Generic[R]):
             self.start(other, 1, now)
 
     def _earlier_streams_prefilled_by(self, stream: R) -> float:
-        """Return until when the stream may have waited for the prompts of streams that now show output."""
+        """Return when the engine finished the prompts of the earlier streams that now show output."""
         earlier = (r for r in self.running if r.streaming and r.running_since <= stream.running_since)
         return max((r.prefilled_by for r in earlier), default=-math.inf)
 
